@@ -1,0 +1,27 @@
+# make train   set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
+# make test    set up, then run the tests
+# make lint    ruff and mypy
+# make setup   the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
+PYTHON ?= python3
+READY := .venv/ready$(if $(CUDA),-cuda)
+RUN := PATH="$$PWD/.venv/bin:$$PATH"
+
+.PHONY: train test lint setup
+
+train: $(READY)
+	$(RUN); horovodrun -np "$$(python -m distamp.cluster.hardware)" python train.py $(ARGS)
+
+test: $(READY)
+	$(RUN); python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(RUN); ruff check . && ruff format --check . && mypy
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements.lock distamp/cli/horovod_edits.py
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distamp needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	PIP_CONSTRAINT=requirements.lock .venv/bin/distamp setup $(if $(CUDA),--cuda)
+	touch .venv/ready $@

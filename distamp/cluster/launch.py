@@ -1,0 +1,61 @@
+"""Joins the job."""
+
+import functools
+import importlib.util
+import os
+
+from distamp.cluster import devices, launcher
+from distamp.cluster.failure import end_job_on_error
+from distamp.errors import DistampError
+
+_DEFAULTS = {
+    # distamp packs its own buckets. Horovod's fusion depends on timing, and so would the sums' rounding.
+    "HOROVOD_FUSION_THRESHOLD": "0",
+    # Horovod polls MPI in the background. Spinning there would take the cores from the ranks it waits for.
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+}
+
+if importlib.util.find_spec("horovod") is None:
+    raise DistampError("Horovod is not installed in this environment; run `distamp setup`")
+
+import horovod.tensorflow as hvd  # noqa: E402
+
+from distamp.cluster.collectives import Cluster, gather  # noqa: E402
+
+
+@functools.cache
+def init() -> Cluster:
+    """Joins the job, pins this rank's GPU and shares out the cores. Later calls return the same cluster.
+
+    From here on, an exception on one rank ends all of them.
+    """
+    end_job_on_error()
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+    cores = os.sched_getaffinity(0)
+    if launcher.uses_gloo():
+        hvd.init()
+        cores_of_local_ranks = [cores] * hvd.local_size()  # Gloo's launcher binds nothing
+    else:
+        # Importing it starts MPI, which then outlives Horovod and can abort the job.
+        from mpi4py import MPI
+
+        hvd.init()
+        cores_of_local_ranks = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(cores)
+    launcher.require_size(hvd.size())
+
+    # Both come before the first tensor, which fixes TensorFlow's devices and pools.
+    seat = devices.take_seat(hvd.local_rank())
+    threads = devices.share_cores(cores_of_local_ranks)
+    seats = [devices.Seat(*other) for other in gather(seat)]
+    devices.check_seats(seats, has_nccl=hvd.nccl_built())
+    fast_modes = {other.fast_mode for other in seats}
+    return Cluster(
+        rank=hvd.rank(),
+        size=hvd.size(),
+        local_rank=hvd.local_rank(),
+        on_gpu=seat.gpu is not None,
+        threads=threads,
+        fast_mode=seat.fast_mode if len(fast_modes) == 1 else "fp32",
+    )

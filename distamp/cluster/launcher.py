@@ -1,0 +1,44 @@
+"""What the launcher says about the job, read from the environment before anything is joined."""
+
+import os
+from typing import NamedTuple
+
+from distamp.errors import DistampError
+
+# Innermost launcher first: mpirun inside a Slurm job sees both sets.
+_VARIABLES = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+class Task(NamedTuple):
+    rank: int
+    size: int
+    variable: str  # the one that gave the size
+
+
+def launched_as() -> Task:
+    for rank, size in _VARIABLES:
+        if rank in os.environ and size in os.environ:
+            return Task(int(os.environ[rank]), int(os.environ[size]), size)
+    return Task(0, 1, "")
+
+
+def uses_gloo() -> bool:
+    return os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
+
+
+def require_size(joined: int) -> None:
+    """Refuses a launch whose tasks did not find each other, and would each train alone."""
+    task = launched_as()
+    if task.variable and task.size != joined:
+        mend = (
+            "start it with `srun --mpi=pmix` or horovodrun, or ask Slurm for one task"
+            if task.variable.startswith("SLURM")
+            else "use the launcher of the MPI that Horovod was built with, or run `distamp setup` again"
+        )
+        raise DistampError(f"the launcher has {task.size} tasks ({task.variable}), but Horovod joined {joined}; {mend}")

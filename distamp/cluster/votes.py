@@ -1,0 +1,35 @@
+"""Lets any rank ask for something that all must then do at the same step."""
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from distamp.cluster.collectives import HOST, Cluster
+
+
+class Votes:
+    """A few flags that are summed on the host, beside each update, so that no device waits for them."""
+
+    def __init__(self, cluster: Cluster, topics: Iterable[str]) -> None:
+        self._cluster = cluster
+        self._topics = list(topics)
+        self._cast: list[float] = [0.0] * len(self._topics)
+        with tf.device(HOST):
+            self._ballot = tf.Variable(self._cast, trainable=False)
+
+    def cast(self, topics: Iterable[str]) -> None:
+        """Sets what this rank asks for at the next update."""
+        wanted = set(topics)
+        ballot = [float(topic in wanted) for topic in self._topics]
+        if ballot != self._cast:
+            self._ballot.assign(ballot)
+            self._cast = ballot
+
+    def count(self) -> tf.Tensor:
+        """The op that a step runs."""
+        with tf.device(HOST):
+            return self._cluster.allreduce(self._ballot.read_value(), "votes")
+
+    def read(self, count: tf.Tensor) -> dict[str, int]:
+        """The topics that any rank has asked for, each with the number that have."""
+        return {topic: int(votes) for topic, votes in zip(self._topics, count.numpy(), strict=True) if votes}

@@ -1,0 +1,43 @@
+"""The arguments of train.py."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from distamp.config.loading import load_config
+from distamp.config.schema import Config
+from distamp.errors import DistampError
+
+
+@dataclass(frozen=True)
+class Command:
+    config: Config
+    config_name: str
+    dry_run: bool
+    ranks: int
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DistampError(f"{message}; see --help")  # so that one rank reports it, not all
+
+
+def parse_command_line(default_config: Path) -> Command:
+    parser = _Parser(description="Trains a model on one rank, or on many under horovodrun, mpirun or srun.")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="[CONFIG.yaml] key=value",
+        help=f"a config file (default: {default_config.name}), then overrides such as optimizer.lr=0.1",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the rescaled plan, and do not train")
+    parser.add_argument("--ranks", type=int, help="the rank count that --dry-run plans for (default: 1)")
+    arguments = parser.parse_intermixed_args()
+    if arguments.ranks is not None and not (arguments.dry_run and arguments.ranks >= 1):
+        parser.error("--ranks takes a count of 1 or more, with --dry-run; a real run gets its ranks from the launcher")
+
+    words = arguments.words
+    names_a_file = words and ("=" not in words[0] or Path(words[0]).is_file())
+    path = Path(words.pop(0)) if names_a_file else default_config
+    return Command(load_config(path, words), path.stem, arguments.dry_run, arguments.ranks or 1)

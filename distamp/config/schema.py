@@ -1,0 +1,243 @@
+"""Every key of a config, with its type and default. docs/config.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from distamp.config.fields import (
+    BelowOne,
+    Choice,
+    Count,
+    Imported,
+    Interval,
+    Length,
+    Named,
+    Number,
+    Point,
+    Positive,
+    Section,
+    Text,
+    Time,
+    UpToOne,
+    Whole,
+)
+
+
+def _default(value: object) -> Any:
+    """A default written as a user would write it."""
+    return Field(default=value, validate_default=True)
+
+
+class Classification(Named):
+    label_smoothing: BelowOne = 0.0
+
+
+class Augment(Section):
+    flip: bool = False
+    crop: Whole = 0  # the padding around the image that a crop of its own size may take in
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_names(cls, values: Any) -> Any:
+        if isinstance(values, list):
+            return {str(name): 4 if name == "crop" else True for name in values}
+        return values or {}
+
+
+class Data(Named):
+    augment: Augment = _default({})
+
+
+class Synthetic(Data):
+    examples: Count = 6400
+    test_examples: Count = 640
+    size: Count = 32
+    channels: Count = 3
+    classes: Annotated[Count, Field(ge=2)] = 10
+
+
+class Npz(Data):
+    path: Text
+    classes: Count | None = None
+
+
+class Idx(Data):
+    dataset: Literal["fashion_mnist", "fashion_mnist_sample"] | None = None
+    path: Text | None = None
+    mirror: Text | None = None
+    classes: Count | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _needs_files(self) -> Self:
+        if not (self.path or self.dataset):
+            raise ValueError("needs a path (the folder of the four files) or a dataset")
+        return self
+
+
+class ImportedData(Data, Imported):
+    pass
+
+
+class Cnn(Named):
+    widths: Annotated[list[Count], Field(min_length=1)] = [32, 64]
+    depth: Count = 1
+    hidden: Whole = 128
+    dropout: BelowOne = 0.0
+
+
+class Mlp(Named):
+    hidden: list[Count] = [1024, 1024]
+    dropout: BelowOne = 0.0
+
+
+class Batch(Section):
+    per_rank: Count = 64
+    accumulate: Count = 1
+    global_: Count | None = Field(default=None, alias="global")
+    reference: Count = 64
+
+
+class Train(Section):
+    duration: Length = _default("5 epochs")
+    xla: bool | None = None  # None: on GPUs
+    eager: bool = False
+    ema: BelowOne | None = None
+
+    @pydantic.field_validator("xla", mode="before")
+    @classmethod
+    def _auto(cls, value: object) -> object:
+        return None if value == "auto" else value
+
+    @pydantic.model_validator(mode="after")
+    def _one_way_to_run(self) -> Self:
+        if self.xla and self.eager:
+            raise ValueError("cannot have both xla and eager")
+        return self
+
+
+class Optimizer(Named):
+    lr: Number = 0.001
+    scaling: Literal["auto", "linear", "sqrt", "none"] = "auto"
+    clip_norm: Positive | None = None
+    weight_decay: Number = 0.0
+
+
+class Sgd(Optimizer):
+    lr: Number = 0.05
+    momentum: BelowOne = 0.9
+    nesterov: bool = False
+
+
+class Lars(Optimizer):
+    lr: Number = 1.0
+    momentum: BelowOne = 0.9
+    trust: Positive = 0.001
+
+
+class AdamW(Optimizer):
+    beta_1: BelowOne = 0.9
+    beta_2: BelowOne = 0.999
+    epsilon: Positive = 1e-8
+
+
+class Lamb(AdamW):
+    epsilon: Positive = 1e-6
+
+
+class ImportedOptimizer(Optimizer, Imported):
+    @pydantic.model_validator(mode="after")
+    def _needs_a_rule(self) -> Self:
+        if self.scaling == "auto":
+            raise ValueError("needs scaling: linear, sqrt or none, since auto knows only the built-ins")
+        return self
+
+
+class Schedule(Named):
+    warmup: Point = _default("5%")
+
+
+class Cosine(Schedule):
+    end: UpToOne = 0.0
+
+
+class Polynomial(Cosine):
+    power: Positive = 2.0
+
+
+class Step(Schedule):
+    milestones: list[Point] = _default(["50%", "75%"])
+    factor: UpToOne = 0.1
+
+
+class InverseTime(Schedule):
+    half_life: Point = _default("25%")
+
+    @pydantic.model_validator(mode="after")
+    def _needs_time(self) -> Self:
+        if not self.half_life.amount:
+            raise ValueError("needs a half_life above zero")
+        return self
+
+
+class ImportedSchedule(Schedule, Imported):
+    pass
+
+
+class Precision(Section):
+    mode: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
+    loss_scale: Literal["dynamic"] | Annotated[Positive, Field(le=1e38)] = "dynamic"
+    wire: Literal["auto", "fp16", "fp32"] = "auto"
+
+
+class Eval(Section):
+    every: Interval = _default("1 epochs")
+
+
+class Log(Section):
+    every: Interval = _default("50 steps")
+
+
+class Checkpoint(Section):
+    every: Interval = _default("10 minutes")
+    keep: Count = 3
+
+
+class Cluster(Section):
+    timeout: Time = _default("10 minutes")
+
+
+CHOICES = {
+    "task": Choice({"classification": Classification}),
+    "data": Choice({"npz": Npz, "idx": Idx, "synthetic": Synthetic}, ImportedData),
+    "model": Choice({"cnn": Cnn, "mlp": Mlp, "resnet20": Named}),
+    "optimizer": Choice({"sgd": Sgd, "adamw": AdamW, "lars": Lars, "lamb": Lamb}, ImportedOptimizer),
+    "schedule": Choice(
+        {
+            "cosine": Cosine,
+            "constant": Schedule,
+            "step": Step,
+            "polynomial": Polynomial,
+            "inverse_time": InverseTime,
+        },
+        ImportedSchedule,
+    ),
+}
+
+
+class Config(Section):
+    run_dir: Text | None = None
+    seed: Whole = 0
+    task: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["task"])] = _default({})
+    data: Annotated[SerializeAsAny[Data], BeforeValidator(CHOICES["data"])] = _default({})
+    model: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["model"])] = _default({})
+    batch: Batch = _default({})
+    train: Train = _default({})
+    optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(CHOICES["optimizer"])] = _default({})
+    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(CHOICES["schedule"])] = _default({})
+    precision: Precision = _default({})
+    eval: Eval = _default({})
+    checkpoint: Checkpoint = _default({})
+    log: Log = _default({})
+    cluster: Cluster = _default({})
+    hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(Choice({}))]] = []

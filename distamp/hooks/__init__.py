@@ -1,0 +1,24 @@
+"""A hook is any object with some of the methods in `training.run.EVENTS`."""
+
+from collections.abc import Sequence
+
+from distamp.config.fields import Named
+from distamp.config.imports import construct
+from distamp.errors import DistampError
+from distamp.hooks.console import Console
+from distamp.hooks.results import Results
+from distamp.training.run import EVENTS
+
+__all__ = ["Console", "Results", "build_hooks"]
+
+
+def build_hooks(configs: Sequence[Named]) -> list[object]:
+    hooks = [construct(f"hooks.{i}", config.name, {}, **config.options()) for i, config in enumerate(configs)]
+    for config, hook in zip(configs, hooks, strict=True):
+        # A misspelt method would never be called, and nobody would know.
+        listens = {name for name in dir(hook) if name.startswith(("on_", "before_", "after_"))}
+        unknown = sorted(name for name in listens - set(EVENTS) if callable(getattr(hook, name)))
+        if unknown or not listens:
+            found = f"has the unknown method {unknown[0]}" if unknown else "has no method to call"
+            raise DistampError(f"hooks: {config.name} {found}; a hook may have {', '.join(EVENTS)}")
+    return hooks

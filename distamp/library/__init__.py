@@ -1,0 +1,1 @@
+"""distamp for programs that keep their own `model.fit` or loop."""

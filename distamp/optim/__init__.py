@@ -1,0 +1,1 @@
+"""How a gradient travels: start at distributed.py."""

@@ -1,0 +1,115 @@
+"""The built-in optimizers, each as its paper states it. None decays or adapts norms and biases."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from distamp.config import schema
+from distamp.config.imports import construct
+from distamp.optim import kernels
+
+_NORMS_AND_BIASES = ("bias", "beta", "gamma", "scale")
+
+
+class _SelectiveDecay(keras.Optimizer):
+    """Leaves weight decay to `update_step`, and knows which variables get it."""
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        # By name as well, since attention's biases have two axes.
+        self._is_matrix = tuple(len(v.shape) > 1 and v.name not in _NORMS_AND_BIASES for v in variables)
+
+    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
+        pass
+
+    def is_matrix(self, variable: tf.Variable) -> bool:
+        return self._is_matrix[self._get_variable_index(variable)]
+
+    def decay_of(self, variable: tf.Variable) -> float:
+        return (self.weight_decay or 0.0) if self.is_matrix(variable) and self._use_weight_decay(variable) else 0.0
+
+    def with_decay(self, direction: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+        decay = self.decay_of(variable)
+        return direction + decay * variable if decay else direction
+
+
+@keras.saving.register_keras_serializable("distamp")
+class SGD(_SelectiveDecay, keras.optimizers.SGD):
+    """Momentum with L2 decay. The rate stays out of the buffer, so a warm-up needs no correction
+    (Goyal et al. 2017, equation 9)."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        kernels.momentum(self, self.with_decay(gradient, variable), variable, learning_rate, rate_in_buffer=False)
+
+
+@keras.saving.register_keras_serializable("distamp")
+class LARS(_SelectiveDecay, keras.optimizers.SGD):
+    """Momentum whose step for each layer is in proportion to that layer's norm (You et al. 2017)."""
+
+    def __init__(self, learning_rate: Any = 1.0, momentum: float = 0.9, trust: float = 0.001, **kwargs: Any) -> None:
+        super().__init__(learning_rate, momentum, **{"name": "LARS", **kwargs})
+        self.trust = trust
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        rate = tf.cast(learning_rate, tf.float32)
+        if self.is_matrix(variable):
+            norm = _norm(variable)
+            rate *= _ratio_or_one(self.trust * norm, _norm(gradient) + self.decay_of(variable) * norm)
+        kernels.momentum(self, self.with_decay(gradient, variable), variable, rate)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "trust": self.trust}
+
+
+@keras.saving.register_keras_serializable("distamp")
+class AdamW(_SelectiveDecay, keras.optimizers.Adam):
+    """Adam with decoupled decay (Loshchilov and Hutter 2019), which is multiplied by the learning rate."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        if decay := self.decay_of(variable):
+            variable.assign(variable * (1 - tf.cast(learning_rate, tf.float32) * decay))
+        # The kernel adds epsilon before the bias correction, and the paper after it.
+        epsilon = self.epsilon * tf.sqrt(1 - kernels.beta_powers(self)[1])
+        kernels.adam(self, gradient, variable, learning_rate, epsilon)
+
+
+@keras.saving.register_keras_serializable("distamp")
+class LAMB(_SelectiveDecay, keras.optimizers.Adam):
+    """AdamW whose step for each layer is in proportion to that layer's norm (You et al. 2020)."""
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+        index = self._get_variable_index(variable)
+        mean, square = self._momentums[index].value, self._velocities[index].value
+        mean.assign_add((gradient - mean) * (1 - self.beta_1))
+        square.assign_add((tf.square(gradient) - square) * (1 - self.beta_2))
+        beta_1_power, beta_2_power = kernels.beta_powers(self)
+        adam_step = mean / (1 - beta_1_power) / (tf.sqrt(square / (1 - beta_2_power)) + self.epsilon)
+        direction = self.with_decay(adam_step, variable)
+        rate = tf.cast(learning_rate, tf.float32)
+        if self.is_matrix(variable):
+            rate *= _ratio_or_one(_norm(variable), _norm(direction))
+        variable.assign_sub(rate * direction)
+
+
+def _norm(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(2 * tf.nn.l2_loss(tensor))
+
+
+def _ratio_or_one(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:
+    """A layer that starts at zero could otherwise never move."""
+    return tf.where((numerator > 0) & (denominator > 0), numerator / denominator, 1.0)
+
+
+def build_optimizer(
+    config: schema.Optimizer, schedule: keras.optimizers.schedules.LearningRateSchedule, ema: float | None
+) -> keras.Optimizer:
+    options = config.options("lr", "scaling", "clip_norm", "weight_decay")
+    # Only what is asked for, so that the user's own class need not take the rest.
+    asked = {"weight_decay": config.weight_decay, "global_clipnorm": config.clip_norm}
+    options |= {key: value for key, value in asked.items() if value}
+    if ema:
+        options |= {"use_ema": True, "ema_momentum": ema}
+    built_ins = {"sgd": SGD, "adamw": AdamW, "lars": LARS, "lamb": LAMB}
+    return construct("optimizer", config.name, built_ins, learning_rate=schedule, **options)
