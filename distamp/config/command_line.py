@@ -14,8 +14,8 @@ from distamp.errors import DistampError
 class Command:
     config: Config
     config_name: str
-    dry_run: bool
-    ranks: int
+    dry_run: bool = False
+    ranks: int = 1
 
 
 class _Parser(argparse.ArgumentParser):

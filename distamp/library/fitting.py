@@ -68,23 +68,24 @@ class _DistributedFit:
 
     def _fit(self, *arguments: Any, **options: Any) -> Any:
         self._ranks_are_equal = False  # weights may have been loaded since, perhaps on rank 0 alone
-        return self._call_stock("fit", arguments, options, quiet=self._cluster.rank > 0)
+        call = inspect.signature(self._stock.fit).bind(self._model, *arguments, **options)
+        if self._cluster.rank > 0:
+            call.arguments["verbose"] = 0
+        if is_shard(call.arguments.get("x")):
+            call.arguments["shuffle"] = False  # or Keras warns that it cannot shuffle what `shard` has
+        return self._stock.fit(*call.args, **call.kwargs)
 
-    def _evaluate(self, x: Any = None, *arguments: Any, **options: Any) -> Any:
+    def _evaluate(self, *arguments: Any, **options: Any) -> Any:
+        call = inspect.signature(self._stock.evaluate).bind(self._model, *arguments, **options)
         # Other data is evaluated by this rank alone, so `if rank == 0: model.evaluate(x, y)` cannot hang.
-        is_shared = options.get("_use_cached_eval_dataset") or is_shard(x)
+        is_shared = options.get("_use_cached_eval_dataset") or is_shard(call.arguments.get("x"))
+        if is_shared and self._cluster.rank > 0:
+            call.arguments["verbose"] = 0
         self._evaluation = "shared" if is_shared else "local"
         try:
-            return self._call_stock("evaluate", (x, *arguments), options, quiet=is_shared and self._cluster.rank > 0)
+            return self._stock.evaluate(*call.args, **call.kwargs)
         finally:
             self._evaluation = None
-
-    def _call_stock(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any], *, quiet: bool) -> Any:
-        method = getattr(self._stock, name)
-        call = inspect.signature(method).bind(self._model, *arguments, **options)
-        if quiet:
-            call.arguments["verbose"] = 0
-        return method(*call.args, **call.kwargs)
 
     def _make_train_function(self, force: bool = False) -> None:
         self._model.train_function = self._train
