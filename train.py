@@ -33,6 +33,8 @@ def plan_for(config: Config, data: DataSet, ranks: int) -> Plan:
 
 
 def train(command: Command, data: DataSet) -> None:
+    cluster = distamp.init()  # one process a GPU
+
     # These load TensorFlow, which a config error or a dry run should not have to wait for.
     import keras
     import tensorflow as tf
@@ -53,9 +55,7 @@ def train(command: Command, data: DataSet) -> None:
     from distamp.training.objective import Objective
     from distamp.training.run import Run
 
-    # The cluster: one process a GPU.
     config = command.config
-    cluster = distamp.init()
     require_same(cluster, "config", config)
     require_same(cluster, "data set", data.fingerprint())
     plan = plan_for(config, data, cluster.size)

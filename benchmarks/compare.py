@@ -43,6 +43,7 @@ def command_for(contender, name, precision, ranks, arrays, folder):
         "TF_NUM_INTRAOP_THREADS": threads,
         "TF_NUM_INTEROP_THREADS": threads,
         "OMPI_MCA_mpi_yield_when_idle": "1",
+        "HOROVOD_CYCLE_TIME": "0.25",
     }
     return [script, name, precision, arrays, folder], tuning if contender == "tuned tape" else {}
 

@@ -3,9 +3,8 @@
 import pkgutil
 import time
 
-import workloads
-
 import distamp
+import workloads
 
 cluster = distamp.init()
 

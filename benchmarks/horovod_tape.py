@@ -9,6 +9,7 @@ import time
 import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
+
 import workloads
 
 workload, precision, arrays, folder = workloads.from_command_line()
@@ -24,6 +25,8 @@ if precision == "fp16":
     optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
 compression = hvd.Compression.fp16 if precision == "fp16" else hvd.Compression.none
 hvd.broadcast_variables([variable.value for variable in model.weights], root_rank=0)
+options = tf.data.Options()
+options.autotune.enabled = False  # its thread only costs time here
 batches = iter(
     tf.data.Dataset.from_tensor_slices(arrays)
     .shard(hvd.size(), hvd.rank())
@@ -31,7 +34,8 @@ batches = iter(
     .repeat()
     .batch(workload.batch, drop_remainder=True)
     .map(lambda x, y: (tf.cast(x, tf.float32) / 255, y))
-    .prefetch(tf.data.AUTOTUNE)
+    .prefetch(2)
+    .with_options(options)
 )
 
 

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import socket
-import tempfile
-from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from distamp.cluster import hardware
+from distamp.cluster import hardware, native_log
 from distamp.errors import DistampError
 
 
@@ -25,15 +24,13 @@ class Seat(NamedTuple):
 def take_seat(local_rank: int) -> Seat:
     host = socket.gethostname()
     listed = hardware.driver_gpus()
-    with _captured_stderr() as log:  # without a driver, TensorFlow logs an error that is none
+    with native_log.captured() as log:  # without a driver, TensorFlow logs an error that is none
         usable = tf.config.list_physical_devices("GPU")
-        log.seek(0)
-        complaints = log.read().decode(errors="replace").strip()
     if listed and not usable:
         raise DistampError(
             f"the driver lists {len(listed)} GPU(s) on {host}, but TensorFlow can use none; run "
             "`distamp setup --cuda`, or set CUDA_VISIBLE_DEVICES=-1 to train on the CPU "
-            f"(TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's reasons)\n{complaints}".strip()
+            f"(TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's reasons)\n{log.getvalue()}".strip()
         )
     if not usable:
         return Seat(host, None, 0, "bf16" if hardware.cpu_has_bf16() else "fp32")
@@ -84,15 +81,3 @@ def share_cores(cores_of_local_ranks: Sequence[set[int]]) -> int:
         if not (pools.get_inter_op_parallelism_threads() or "TF_NUM_INTEROP_THREADS" in os.environ):
             pools.set_inter_op_parallelism_threads(min(threads, 4))
     return threads
-
-
-@contextlib.contextmanager
-def _captured_stderr() -> Iterator[IO[bytes]]:
-    original = os.dup(2)
-    with tempfile.TemporaryFile() as log:
-        os.dup2(log.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(original, 2)
-            os.close(original)

@@ -3,28 +3,27 @@
 import functools
 import importlib.util
 import os
+from typing import TYPE_CHECKING
 
-from distamp.cluster import devices, launcher
+from distamp.cluster import launcher, native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.errors import DistampError
+
+if TYPE_CHECKING:
+    from distamp.cluster.collectives import Cluster
 
 _DEFAULTS = {
     # distamp packs its own buckets. Horovod's fusion depends on timing, and so would the sums' rounding.
     "HOROVOD_FUSION_THRESHOLD": "0",
     # Horovod polls MPI in the background. Spinning there would take the cores from the ranks it waits for.
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    # How long a bucket may wait, in milliseconds, for Horovod to notice it. They are few, so none need gather.
+    "HOROVOD_CYCLE_TIME": "0.25",
 }
-
-if importlib.util.find_spec("horovod") is None:
-    raise DistampError("Horovod is not installed in this environment; run `distamp setup`")
-
-import horovod.tensorflow as hvd  # noqa: E402
-
-from distamp.cluster.collectives import Cluster, gather  # noqa: E402
 
 
 @functools.cache
-def init() -> Cluster:
+def init() -> "Cluster":
     """Joins the job, pins this rank's GPU and shares out the cores. Later calls return the same cluster.
 
     From here on, an exception on one rank ends all of them.
@@ -32,6 +31,13 @@ def init() -> Cluster:
     end_job_on_error()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if importlib.util.find_spec("horovod") is None:
+        raise DistampError("Horovod is not installed in this environment; run `distamp setup`")
+    native_log.import_tensorflow()
+    import horovod.tensorflow as hvd
+
+    from distamp.cluster import devices
+    from distamp.cluster.collectives import Cluster, gather
 
     cores = os.sched_getaffinity(0)
     if launcher.uses_gloo():

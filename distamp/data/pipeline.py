@@ -36,6 +36,10 @@ def evaluation_batches(source: Source, share: Share, *, device: str) -> tf.data.
 
 def prefetched(batches: tf.data.Dataset, device: str) -> tf.data.Dataset:
     """The last stage of a pipeline. Any stage after it would bring the batches back to the host."""
+    options = tf.data.Options()
+    # The autotuner takes every core for its own rank's, and can hold up the end of an epoch for seconds.
+    options.autotune.enabled = bool(batches.options().autotune.enabled)
+    batches = batches.with_options(options)
     if device == HOST:
         return batches.prefetch(PREFETCH)
     return batches.apply(tf.data.experimental.prefetch_to_device(device, PREFETCH))
@@ -58,10 +62,7 @@ def _pipeline(
         )
         return tuple(tf.ensure_shape(t, (None, *a.shape)) for t, a in zip(tensors, specimen, strict=True))
 
-    options = tf.data.Options()
-    options.autotune.enabled = False  # it has nothing to tune here, and times every element
-    options.experimental_optimization.apply_default_optimizations = False
     with tf.device(HOST):
         blocks = tf.data.Dataset.range(0, batches, block).map(tf.autograph.experimental.do_not_convert(read_block))
-        on_host = blocks.prefetch(1).unbatch().with_options(options)
+        on_host = blocks.prefetch(1).unbatch()
     return prefetched(on_host, device)

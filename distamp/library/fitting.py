@@ -46,7 +46,6 @@ class _DistributedFit:
         self._votes = Votes(self._cluster, ["out_of_data"])
         self._count_votes = tf.function(self._votes.count, autograph=False)
         self._step: TrainStep | None = None
-        self._logs: Logs = {}
         self._updates = 0
         self._ranks_are_equal = False
         self._evaluation: str | None = None  # "shared" or "local", while one runs
@@ -94,12 +93,12 @@ class _DistributedFit:
         for batch in itertools.chain([next(iterator)], itertools.islice(iterator, self._model.steps_per_execution - 1)):
             if not isinstance(iterator, tf.data.Iterator):  # from train_on_batch
                 batch = tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), batch)
-            if self._step_for(batch)(batch):
-                self._logs = self._results()
+            step = self._step_for(batch)
+            if step(batch):
                 self._updates += 1
                 if self._updates % CHECK_EVERY == 0:
                     self._model.optimizer.require_progress()
-        return self._logs
+        return step.reported
 
     def _step_for(self, batch: Any) -> TrainStep:
         model = self._model
@@ -113,9 +112,8 @@ class _DistributedFit:
                 eager=model.run_eagerly,
                 summed=model.metrics_variables,
                 votes=self._votes,
+                report=model.get_metrics_result,
             )
-            self._results = self._step.compile(model.get_metrics_result, xla=False)
-            self._logs = self._results()
         elif not self._ranks_are_equal:
             replicas.make_equal(self._cluster, self._replicated())
         self._ranks_are_equal = True

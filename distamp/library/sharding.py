@@ -60,7 +60,7 @@ def shard(
         if shuffle:
             mine = mine.shuffle(buffer, seed=seed * cluster.size + cluster.rank)
         if transform:
-            mine = (mine.map(fetch) if fetch else mine).map(transform, num_parallel_calls=tf.data.AUTOTUNE)
+            mine = (mine.map(fetch) if fetch else mine).map(transform, num_parallel_calls=cluster.threads)
         batches = _batch_evenly(mine, count, batch_size, cluster)
         if fetch and not transform:
             batches = batches.map(fetch)

@@ -1,9 +1,12 @@
 """TensorFlow's fused update kernels. Keras 3 spells each update as a chain of small ops instead."""
 
 import types
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
+
+from distamp.optim.inspection import tf_variable
 
 
 def adam(
@@ -56,9 +59,19 @@ def momentum(
     )
 
 
+def decay(variable: tf.Variable, learning_rate: tf.Tensor, weight_decay: float) -> None:
+    variable.assign(variable * (1 - tf.cast(learning_rate, tf.float32) * weight_decay))
+
+
+def _decay_all(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    for variable in filter(optimizer._use_weight_decay, variables if optimizer.weight_decay else []):
+        decay(tf_variable(variable), optimizer.learning_rate, optimizer.weight_decay)
+
+
 def use_fused_kernel(optimizer: keras.Optimizer) -> None:
     """Gives a stock SGD, Adam or AdamW the kernel that computes its formula. Subclasses keep their own."""
     if type(optimizer) is keras.optimizers.SGD:
         optimizer.update_step = types.MethodType(momentum, optimizer)
     elif type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW) and not optimizer.amsgrad:
         optimizer.update_step = types.MethodType(adam, optimizer)
+        optimizer._apply_weight_decay = types.MethodType(_decay_all, optimizer)

@@ -69,7 +69,7 @@ class AdamW(_SelectiveDecay, keras.optimizers.Adam):
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         if decay := self.decay_of(variable):
-            variable.assign(variable * (1 - tf.cast(learning_rate, tf.float32) * decay))
+            kernels.decay(variable, learning_rate, decay)
         # The kernel adds epsilon before the bias correction, and the paper after it.
         epsilon = self.epsilon * tf.sqrt(1 - kernels.beta_powers(self)[1])
         kernels.adam(self, gradient, variable, learning_rate, epsilon)

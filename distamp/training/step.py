@@ -12,6 +12,7 @@ from distamp.errors import DistampError
 from distamp.optim.distributed import DistributedOptimizer, index_gradients
 from distamp.optim.inspection import all_layers
 from distamp.optim.update import Gradients
+from distamp.training.compiled import Compiled
 from distamp.training.fused_layers import fused_layers
 
 
@@ -24,6 +25,7 @@ class TrainStep:
         eager: compile nothing, for debugging.
         summed: variables, such as a metric's, that `loss_function` adds to and that should count all ranks.
         votes: counted beside each update, into `carried`.
+        report: computes tensors after each update, in the same graph, into `reported`.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class TrainStep:
         eager: bool = False,
         summed: Sequence[keras.Variable] = (),
         votes: Votes | None = None,
+        report: Callable[[], Any] = dict,
     ) -> None:
         if not model.trainable_weights:
             raise DistampError("the model has no trainable weights; build it, or unfreeze a layer")
@@ -51,6 +54,7 @@ class TrainStep:
         # The sum of the applied updates' losses. It travels with them, so a NaN loss skips the update.
         self.loss_sum = keras.Variable(0.0, dtype="float32", trainable=False, name="loss_sum")
         self.carried: dict[str, int] = {}
+        self.reported = report()
         self._update = optimizer.join([model], model.trainable_weights, averaged=[self.loss_sum], summed=summed)
         self._full_batch = 0
         self._held = 0
@@ -59,11 +63,11 @@ class TrainStep:
         branchless = self.xla or self._cluster.on_gpu
         receive = self._part(lambda buckets: self._update.receive(buckets, branchless=branchless))
 
-        def whole(send: Callable[..., list[tf.Tensor]]) -> Callable[..., tf.Tensor | None]:
-            def update(*batch: Any) -> tf.Tensor | None:
+        def whole(send: Callable[..., list[tf.Tensor]]) -> Callable[..., Any]:
+            def update(*batch: Any) -> Any:
                 count = votes.count() if votes else None
                 receive(self._update.exchange(send(*batch)))
-                return count
+                return count, report()
 
             return self.compile(update, xla=False)
 
@@ -77,7 +81,7 @@ class TrainStep:
         if not self._full_batch:
             self._full_batch = max(self._cluster.gather(int(_size_of(batch))))
         if self.optimizer.accumulate == 1:
-            self._read_votes(self.update_from_batch(batch))
+            self._read(*self.update_from_batch(batch))
             return True
         if not self._held:
             self._remember()
@@ -95,16 +99,14 @@ class TrainStep:
         """Updates from the micro-batches held so far, if there are any."""
         if self._held:
             self._held = 0
-            self._read_votes(self.update_from_held())
+            self._read(*self.update_from_held())
 
     def compile(self, function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
-        if self.eager:
-            return function
-        return tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
+        return function if self.eager else Compiled(function, xla=xla)
 
     def _part(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # Without XLA the parts form one graph, where a bucket leaves while the backward pass goes on.
-        return self.compile(function, xla=True) if self.xla else function
+        return Compiled(function, xla=True).function if self.xla else function
 
     def _send(self, batch: Any) -> list[tf.Tensor]:
         self._update.state.remember()
@@ -126,7 +128,8 @@ class TrainStep:
         variables = self._update.variables
         return index_gradients(tape.gradient(scaled_loss, variables), range(len(variables))), weight
 
-    def _read_votes(self, count: tf.Tensor | None) -> None:
+    def _read(self, count: tf.Tensor | None, reported: Any) -> None:
+        self.reported = reported
         if self._votes:
             self.carried = self._votes.read(count)
 

@@ -23,7 +23,7 @@ HOST_OPS = {"Assert", "CheckNumerics", "PrintV2", "PyFunc", "EagerPyFunc", "Wher
 
 def nodes_of(function, *arguments):
     """Each node with whether XLA compiles it."""
-    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
+    graph = getattr(function, "function", function).get_concrete_function(*arguments).graph.as_graph_def()
     found = [(node, False) for node in graph.node]
     for inner in graph.library.function:
         found += [(node, inner.attr["_XlaMustCompile"].b) for node in inner.node_def]

@@ -1,0 +1,34 @@
+"""Catches what TensorFlow's C++ side writes to stderr."""
+
+import contextlib
+import io
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_NOTICES = re.compile(r"^(I0000 |WARNING: All log messages before absl).*\n", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def captured() -> Iterator[io.StringIO]:
+    """The text is there once the block has ended."""
+    text = io.StringIO()
+    original = os.dup(2)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield text
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            log.seek(0)
+            text.write(log.read())
+
+
+def import_tensorflow() -> None:
+    """Without the notices that it prints on every rank before it has read TF_CPP_MIN_LOG_LEVEL."""
+    with captured() as log:
+        import tensorflow  # noqa: F401
+    sys.stderr.write(_NOTICES.sub("", log.getvalue()))
