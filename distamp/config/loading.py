@@ -1,5 +1,6 @@
 """Stacks a file's bases, the file and the overrides into one config, and words what is wrong with it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import pydantic
 from distamp.config import yaml_dialect
 from distamp.config.fields import UnknownKey
 from distamp.config.schema import CHOICES, Config
-from distamp.errors import DistampError
+from distamp.errors import DistampError, suggest
 
 MAX_BASES = 20
 COMMAND_LINE = "command line"
@@ -115,6 +116,9 @@ def _describe(failure: pydantic.ValidationError, layers: list[Layer]) -> str:
             problem = "should be a mapping of keys"
         if not isinstance(error["input"], dict):
             problem += f", not {error['input']!r:.80}"
+        if error["type"] == "literal_error":
+            hint = suggest(str(error["input"]), re.findall(r"'(\w+)'", error["ctx"]["expected"]))
+            problem += f"; {hint}" if hint.endswith("?") else ""
     # The topmost layer that reaches furthest along the path is the one that set the value.
     origin = max(reversed(layers), key=lambda layer: (_reach(layer.values, path), bool(layer.values))).origin
     return f"{origin}: {'.'.join(map(str, path))} {problem}"

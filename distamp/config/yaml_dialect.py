@@ -91,7 +91,7 @@ def parse(text: bytes | str, origin: str) -> Any:
 
 def parse_argument(text: str, origin: str) -> Any:
     """A value from the command line. Text such as `runs/a #1: b` stays text."""
-    is_plain_text = _Resolver().resolve(yaml.ScalarNode, text, (True, False)) == _TAG + "str"
+    is_plain_text = _Resolver().resolve(yaml.ScalarNode, text, (True, False)) in (_TAG + "str", _TAG + "merge")
     return text if is_plain_text and not text.startswith(("[", "{", '"', "'")) else parse(text, origin)
 
 

@@ -1,0 +1,9 @@
+data: {name: idx, dataset: fashion_mnist, augment: {flip: true, crop: 1}}
+task: {name: classification, label_smoothing: 0.1}
+model: {name: cnn, widths: [16, 32, 64], depth: 2, hidden: 0, dropout: 0.1}
+batch: {per_rank: 64, reference: 128}
+train: {duration: 14 epochs}
+optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 5e-4}
+schedule: {name: cosine, warmup: 15%}
+eval: {every: 2 epochs}
+log: {every: 1 epochs}

@@ -1,0 +1,70 @@
+"""train.py, and the manual's examples, from the command line."""
+
+import re
+import textwrap
+
+import pytest
+
+from launching import ROOT, TINY, TRAIN, metrics_of, python, succeed, summary_of, weights_of
+
+
+def test_the_quickstart_learns_and_8_ranks_land_near_1(tmp_path):
+    output = succeed(python(TRAIN), cwd=tmp_path, timeout=600)
+    (run_dir,) = tmp_path.glob("runs/quickstart-*")
+    assert output.startswith("global batch") and "warning" not in output.lower()
+    succeed(python(TRAIN, "run_dir=eight", ranks=8), cwd=tmp_path, timeout=600)
+    one, eight = summary_of(run_dir), summary_of(tmp_path / "eight")
+    assert (eight["world_size"], eight["learning_rate"]) == (8, 8 * one["learning_rate"])
+    assert one["eval"]["accuracy"] > 0.85
+    assert abs(one["eval"]["accuracy"] - eight["eval"]["accuracy"]) <= 0.015
+
+
+@pytest.mark.parametrize("launcher", ["--mpi", "--gloo"])
+def test_the_same_command_twice_gives_the_same_bits(tmp_path, launcher):
+    recipe = (*TINY, "model={widths: [8], dropout: 0.2}", "data.augment=[flip, crop]", "precision.mode=fp16")
+    for name in "ab":
+        succeed(python(TRAIN, *recipe, f"run_dir={name}", ranks=3, launcher=[launcher]), cwd=tmp_path)
+    assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
+    assert metrics_of(tmp_path / "a")[-1] == metrics_of(tmp_path / "b")[-1]
+    assert summary_of(tmp_path / "a")["world_size"] == 3
+
+
+def write_examples(page, folder):
+    """Writes each code block of a page whose first line names a file."""
+    blocks = re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    for name, code in blocks:
+        (folder / name).write_text(code)
+    return [name for name, _ in blocks]
+
+
+def test_the_manuals_own_model_data_task_and_hook(tmp_path):
+    write_examples("extending.md", tmp_path)
+    succeed(python(TRAIN, "mine.yaml", "run_dir=run", ranks=2), cwd=tmp_path)
+    assert summary_of(tmp_path / "run")["eval"]["absolute_error"] < 0.15
+
+
+def test_the_manuals_library_examples(tmp_path):
+    names = write_examples("library.md", tmp_path)
+    assert len(names) == 2
+    script = f"import runpy\nfor name in {names}: runpy.run_path(name)"
+    accuracies = re.findall(r"accuracy (\d\.\d+)", succeed(python("-c", script, ranks=2), cwd=tmp_path))
+    assert len(accuracies) == 2 and min(map(float, accuracies)) > 0.75
+
+
+def test_batches_arrive_on_the_device():
+    script = """
+        import numpy, tensorflow as tf
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        from distamp.data import ArraySource
+        from distamp.data.pipeline import Share, evaluation_batches, training_batches
+        source, share = ArraySource(numpy.zeros((9, 2, 2, 1), "uint8"), numpy.arange(9)), Share(0, 1, 4)
+        for batches in (
+            training_batches(source, share, seed=0, batches=3, device="/CPU:1"),
+            evaluation_batches(source, share, device="/CPU:1"),
+        ):
+            for batch in batches:
+                print("arrived", batch[0].dtype.name, *(part.backing_device[-5:] for part in batch))
+    """
+    output = succeed(python("-c", textwrap.dedent(script)))
+    assert re.findall("arrived (.*)", output) == ["uint8 CPU:1 CPU:1 CPU:1"] * 6
