@@ -9,7 +9,9 @@ from pathlib import Path
 
 import distamp
 from distamp.cluster.failure import end_job_on_error
-from distamp.config import Command, Config, parse_command_line, to_yaml
+from distamp.cluster.interruptions import Interruptions
+from distamp.cluster.job import Job, supervise
+from distamp.config import Command, Config, parse_command_line
 from distamp.data import DataSet, load_data
 from distamp.scaling import Plan, make_plan
 
@@ -19,11 +21,12 @@ QUICKSTART = Path(__file__).parent / "configs" / "quickstart.yaml"
 def main() -> None:
     end_job_on_error()
     command = parse_command_line(QUICKSTART)
+    interruptions = Interruptions(command.config.cluster.time_limit)
     data = load_data(command.config.data)
     if command.dry_run:
         print(plan_for(command.config, data, command.ranks))
     else:
-        train(command, data)
+        supervise(lambda job: train(job, command, data), command.config.cluster.timeout, interruptions)
 
 
 def plan_for(config: Config, data: DataSet, ranks: int) -> Plan:
@@ -32,66 +35,57 @@ def plan_for(config: Config, data: DataSet, ranks: int) -> Plan:
     return make_plan(config.batch, config.optimizer, duration, warmup, ranks=ranks, examples=len(data.train))
 
 
-def train(command: Command, data: DataSet) -> None:
-    cluster = distamp.init()  # one process a GPU
-
+def train(job: Job, command: Command, data: DataSet) -> None:
     # These load TensorFlow, which a config error or a dry run should not have to wait for.
-    import keras
-    import tensorflow as tf
-
-    from distamp.cluster.replicas import require_same
-    from distamp.cluster.votes import Votes
-    from distamp.data.pipeline import evaluation_batches, training_batches
-    from distamp.data.sampler import Share
-    from distamp.hooks import Console, Results, build_hooks
-    from distamp.models import build_model
+    from distamp import hooks, models, tasks, training
+    from distamp.data.pipeline import Share, evaluation_batches, training_batches
     from distamp.optim.optimizers import build_optimizer
     from distamp.optim.schedules import build_schedule
     from distamp.precision.modes import configure_precision
-    from distamp.tasks import build_task
-    from distamp.training import run_directory
-    from distamp.training.evaluation import Evaluation
-    from distamp.training.loop import TOPICS, Loop
-    from distamp.training.objective import Objective
-    from distamp.training.run import Run
 
-    config = command.config
-    require_same(cluster, "config", config)
-    require_same(cluster, "data set", data.fingerprint())
-    plan = plan_for(config, data, cluster.size)
+    # The run directory: a checkpoint in it decides where the plan, the data and the weights go on from.
+    cluster, config = job.cluster, command.config
+    storage = training.open_storage(job, command, data.fingerprint())
+    plan = storage.continue_plan(plan_for(config, data, cluster.size))
 
-    # The model: plain Keras, with fp32 weights and half-precision arithmetic.
-    precision = configure_precision(config.precision)
-    keras.utils.set_random_seed(config.seed)
-    model = build_model(config.model, data.input_shape, data.num_outputs)
-    tf.random.set_seed(config.seed * cluster.size + cluster.rank)  # for layers that draw outside Keras
-    objective = Objective(model, build_task(config.task), config.data.augment)
+    with job.watchdog.patiently():
+        # The model: plain Keras, with fp32 weights and half-precision arithmetic.
+        precision = configure_precision(config.precision)
+        model = models.build_model(config.model, data.input_shape, data.num_outputs, seed=config.seed)
+        objective = training.Objective(model, tasks.build_task(config.task), config.data.augment)
 
-    # The optimizer and the step: scale the loss, average the gradients, update or skip.
-    inner = build_optimizer(config.optimizer, build_schedule(config.schedule, plan), config.train.ema)
-    optimizer = distamp.DistributedOptimizer(inner, precision.loss_scale, precision.wire, plan.accumulate)
-    votes = Votes(cluster, TOPICS)
-    step = distamp.TrainStep(
-        model, optimizer, objective.training_loss, xla=config.train.xla, eager=config.train.eager, votes=votes
-    )
+        # The optimizer and the step: scale the loss, average the gradients, then update or skip.
+        inner = build_optimizer(config.optimizer, build_schedule(config.schedule, plan), config.train.ema)
+        optimizer = distamp.DistributedOptimizer(inner, precision.loss_scale, precision.wire, plan.accumulate)
+        step = distamp.TrainStep(
+            model,
+            optimizer,
+            objective.training_loss,
+            xla=config.train.xla,
+            eager=config.train.eager,
+            topics=training.TOPICS,
+        )
 
-    # The hooks: the user's on every rank, the console and the files on rank 0.
-    hooks = build_hooks(config.hooks)
-    directory = ""
-    if cluster.rank == 0:
-        directory = str(run_directory.create(config.run_dir, command.config_name))
-        setting = f"{precision}, on {'GPUs' if cluster.on_gpu else 'CPUs'}{' with XLA' * step.xla}"
-        hooks += [Results(to_yaml(config), precision.mode), Console(setting)]
-    run = Run(cluster, plan, model, optimizer, Path(cluster.gather(directory)[0]), config.seed)
+        # The hooks: the user's on every rank, the files and the console on rank 0.
+        listeners = hooks.build_hooks(config.hooks)
+        if cluster.rank == 0:
+            listeners += [hooks.Results(precision.mode), hooks.Console(precision, xla=step.xla)]
+        run = training.Run(cluster, plan, model, optimizer, storage.directory, storage.progress)
+        storage.restore(run, step, listeners, precision=str(precision), init_from=config.init_from)
 
     # The data: each rank reads its own slice of every global batch, ahead of time and onto its device.
     share = Share(cluster.rank, cluster.size, plan.per_rank)
+    evaluate = training.Evaluation(job, objective, evaluation_batches(data.test, share, device=cluster.device), step)
+    if command.eval_only:
+        hooks.print_evaluation(run, evaluate())
+        return
+    remaining = (plan.steps - run.step) * plan.accumulate
     batches = training_batches(
-        data.train, share, seed=config.seed, batches=plan.steps * plan.accumulate, device=cluster.device
+        data.train, share, seed=config.seed, start=run.progress.examples, batches=remaining, device=cluster.device
     )
-    evaluate = Evaluation(cluster, objective, evaluation_batches(data.test, share, device=cluster.device), step)
 
-    Loop(run, step, votes, evaluate, hooks, {"log": config.log.every, "eval": config.eval.every}).train(batches)
+    every = {"log": config.log.every, "eval": config.eval.every, "checkpoint": config.checkpoint.every}
+    training.Loop(job, run, step, evaluate, listeners, every=every, keep=config.checkpoint.keep).train(batches)
 
 
 if __name__ == "__main__":

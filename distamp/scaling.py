@@ -23,6 +23,10 @@ class Plan:
     warmup: Duration
     reference_rate: float
     scaling: str
+    # Of a resumed run.
+    first_duration: Duration | None = None
+    steps_done: int = 0
+    examples_done: int = 0
 
     @property
     def global_batch(self) -> int:
@@ -34,25 +38,30 @@ class Plan:
         return self.reference_rate * (self.global_batch / self.reference_batch) ** _EXPONENTS[self.scaling]
 
     @property
+    def total_examples(self) -> int:
+        return self._examples_in(self.duration)
+
+    @property
     def steps(self) -> int:
-        return self.steps_in(self.duration)
+        return self.steps_done + max(math.ceil((self.total_examples - self.examples_done) / self.global_batch), 0)
 
     @property
     def warmup_steps(self) -> int:
-        return self.steps_in(self.warmup)
+        return self.steps_in(self.warmup, whole=self.first_duration)
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.examples_per_epoch / self.global_batch)
 
-    def steps_in(self, duration: Duration) -> int:
+    def steps_in(self, duration: Duration, whole: Duration | None = None) -> int:
         """The updates that consume as many examples as `duration` does at the reference batch."""
-        sizes = {"step": self.reference_batch, "epoch": self.examples_per_epoch}
-        whole = math.ceil(self.duration.examples(**sizes))
-        return math.ceil(duration.examples(**sizes, whole=whole) / self.global_batch)
+        return math.ceil(self._examples_in(duration, self._examples_in(whole or self.duration)) / self.global_batch)
+
+    def _examples_in(self, duration: Duration, whole: int = 0) -> int:
+        return math.ceil(duration.examples(step=self.reference_batch, epoch=self.examples_per_epoch, whole=whole))
 
     def __str__(self) -> str:
-        epochs = self.steps * self.global_batch / self.examples_per_epoch
+        epochs = (self.examples_done + (self.steps - self.steps_done) * self.global_batch) / self.examples_per_epoch
         lines = [
             f"global batch   {self.global_batch} = {self.per_rank} per rank x {self.ranks} ranks"
             f" x {self.accumulate} accumulated",
@@ -67,7 +76,11 @@ class Plan:
                 f" times the recipe's; lengthen schedule.warmup and train.duration until it has"
                 f" {SHORTEST_WARMUP} steps, or use a smaller global batch"
             )
-        if self.warmup_steps > self.steps:
+        if self.steps_done:
+            lines.append(f"resuming       after step {self.steps_done}, with {self.examples_done} examples consumed")
+        if self.first_duration and self._examples_in(self.first_duration) < self.total_examples:
+            lines.append(f"longer run     {self.duration}, from {self.first_duration}: same warm-up, decay recomputed")
+        if self.warmup_steps > self.steps_in(self.duration):
             lines.append("warning: the run ends before its warm-up does, and never reaches the rate above")
         return "\n".join(lines)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distamp import DistampError
-from distamp.config import load_config, to_yaml, yaml_dialect
+from distamp.config import load_config, yaml_dialect
 from distamp.config.durations import parse_duration
 from launching import ROOT
 
@@ -30,7 +30,7 @@ def test_the_defaults_are_the_documented_ones(load):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_resolved_config_reads_back_the_same(load, path):
     config = load_config(path, ["run_dir='1e3'", "schedule.name=step", "hooks=[{name: 'a:b', eps: 1e-8, tag: '007'}]"])
-    assert load(to_yaml(config)) == config
+    assert load(yaml_dialect.dump(config.model_dump(by_alias=True))) == config
 
 
 def test_exponents_are_numbers_everywhere(load):

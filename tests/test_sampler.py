@@ -28,6 +28,6 @@ def test_draws_are_uniform_and_independent():
             Sampler(10, 0).uniform(positions + 1, 1),
         ]
     )
-    assert 0 <= draws.min() and draws.max() < 1
+    assert draws.min() >= 0 and draws.max() < 1
     np.testing.assert_allclose(np.quantile(draws, [0.1, 0.5, 0.9], axis=0).T, [[0.1, 0.5, 0.9]] * 5, atol=0.015)
     np.testing.assert_allclose(np.corrcoef(draws.T), np.eye(5), atol=0.03)

@@ -46,6 +46,12 @@ EDITS = (
     Edit("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
     # The NCCL wheel has no unversioned libnccl.so.
     Edit("cmake/Modules/FindNCCL.cmake", 'set(NCCL_LIBNAME "nccl")', 'set(NCCL_LIBNAME "libnccl.so.2")'),
+    # With both the cycle time and the fusion threshold set, an elastic job's second init crashes.
+    Edit(
+        "horovod/common/parameter_manager.cc",
+        "} else {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
+        "} else if (!fixed_values_.count(variable)) {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
+    ),
     # Open MPI 5 wants two dashes; 4 takes either.
     Edit(
         "horovod/runner/mpi_run.py",

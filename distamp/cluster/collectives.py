@@ -1,13 +1,17 @@
 """The joined job, and the ways its ranks talk. Every rank must make each call, in the same order."""
 
+import itertools
 import json
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import horovod.tensorflow as hvd
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
+
+from distamp.errors import DistampError
 
 HOST = "/CPU:0"
 
@@ -28,6 +32,7 @@ class Cluster:
     on_gpu: bool
     threads: int
     fast_mode: str  # the precision that `auto` stands for
+    serial_numbers: Iterator[int] = field(default_factory=itertools.count, repr=False)  # for naming collectives
 
     gather = staticmethod(gather)
 
@@ -45,6 +50,25 @@ class Cluster:
         """The sum over ranks, on the host and in float64."""
         with tf.device(HOST):
             return np.asarray(self.allreduce(tf.constant(np.asarray(values, np.float64)), "host_sum"))
+
+    def on_rank_0(self, action: Callable[[], Any]) -> Any:
+        """Does it there, and gives all ranks its JSON-compatible result or its DistampError."""
+        result = problem = None
+        if self.rank == 0:
+            try:
+                result = action()
+            except DistampError as error:
+                problem = str(error)
+        result, problem = gather([result, problem])[0]
+        if problem:
+            raise DistampError(problem)
+        return result
+
+    def heartbeat(self, status: list[int]) -> list[list[int]]:
+        """Each rank's status. The one call that another thread may make."""
+        # Outside a graph, Horovod pairs ops by their kind, and nothing else uses this kind.
+        with tf.device(HOST):
+            return hvd.grouped_allgather([tf.constant([status], tf.int64)])[0].numpy().tolist()
 
     def broadcast(self, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         """Rank 0's array, of the shape and type of this one. It travels as bytes, so any type will do."""

@@ -49,6 +49,8 @@ def init() -> "Cluster":
 
         hvd.init()
         cores_of_local_ranks = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(cores)
+    if launcher.is_elastic():  # Horovod keeps these up to date for C alone
+        os.environ.update(HOROVOD_RANK=str(hvd.rank()), HOROVOD_SIZE=str(hvd.size()))
     launcher.require_size(hvd.size())
 
     # Both come before the first tensor, which fixes TensorFlow's devices and pools.
@@ -65,3 +67,14 @@ def init() -> "Cluster":
         threads=threads,
         fast_mode=seat.fast_mode if len(fast_modes) == 1 else "fp32",
     )
+
+
+def rejoin() -> "Cluster":
+    """Meets the workers that an elastic job has now."""
+    import horovod.tensorflow as hvd
+    import keras
+
+    hvd.shutdown()
+    keras.backend.clear_session()
+    init.cache_clear()
+    return init()

@@ -32,6 +32,10 @@ def uses_gloo() -> bool:
     return os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
 
 
+def is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
 def require_size(joined: int) -> None:
     """Refuses a launch whose tasks did not find each other, and would each train alone."""
     task = launched_as()

@@ -13,9 +13,10 @@ class Votes:
     def __init__(self, cluster: Cluster, topics: Iterable[str]) -> None:
         self._cluster = cluster
         self._topics = list(topics)
-        self._cast: list[float] = [0.0] * len(self._topics)
+        self._cast = [0.0] * len(self._topics)
         with tf.device(HOST):
             self._ballot = tf.Variable(self._cast, trainable=False)
+        self._count_alone = tf.function(self.count, autograph=False)
 
     def cast(self, topics: Iterable[str]) -> None:
         """Sets what this rank asks for at the next update."""
@@ -26,10 +27,18 @@ class Votes:
             self._cast = ballot
 
     def count(self) -> tf.Tensor:
-        """The op that a step runs."""
+        """The op that an update runs."""
         with tf.device(HOST):
-            return self._cluster.allreduce(self._ballot.read_value(), "votes")
+            ballot = self._ballot.read_value()
+            return self._cluster.allreduce(ballot, "votes") if self._topics else ballot
 
     def read(self, count: tf.Tensor) -> dict[str, int]:
         """The topics that any rank has asked for, each with the number that have."""
-        return {topic: int(votes) for topic, votes in zip(self._topics, count.numpy(), strict=True) if votes}
+        return {topic: int(votes) for topic, votes in zip(self._topics, count.numpy().tolist(), strict=True) if votes}
+
+    def hold(self, topics: Iterable[str]) -> dict[str, int]:
+        """A vote of its own, between updates."""
+        self.cast(topics)
+        result = self.read(self._count_alone())
+        self.cast([])
+        return result

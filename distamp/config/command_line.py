@@ -16,6 +16,7 @@ class Command:
     config_name: str
     dry_run: bool = False
     ranks: int = 1
+    eval_only: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +32,9 @@ def parse_command_line(default_config: Path) -> Command:
         metavar="[CONFIG.yaml] key=value",
         help=f"a config file (default: {default_config.name}), then overrides such as optimizer.lr=0.1",
     )
-    parser.add_argument("--dry-run", action="store_true", help="print the rescaled plan, and do not train")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--eval-only", action="store_true", help="evaluate the newest checkpoint in run_dir")
+    instead.add_argument("--dry-run", action="store_true", help="print the rescaled plan, and do not train")
     parser.add_argument("--ranks", type=int, help="the rank count that --dry-run plans for (default: 1)")
     arguments = parser.parse_intermixed_args()
     if arguments.ranks is not None and not (arguments.dry_run and arguments.ranks >= 1):
@@ -40,4 +43,7 @@ def parse_command_line(default_config: Path) -> Command:
     words = arguments.words
     names_a_file = words and ("=" not in words[0] or Path(words[0]).is_file())
     path = Path(words.pop(0)) if names_a_file else default_config
-    return Command(load_config(path, words), path.stem, arguments.dry_run, arguments.ranks or 1)
+    config = load_config(path, words)
+    if arguments.eval_only and config.run_dir is None:
+        parser.error("--eval-only needs a run: pass its config.yaml, or run_dir=")
+    return Command(config, path.stem, arguments.dry_run, arguments.ranks or 1, arguments.eval_only)

@@ -25,11 +25,6 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     return validate([*_read_with_bases(Path(path)), _read_overrides(overrides)])
 
 
-def to_yaml(config: Config) -> str:
-    """The config with every default written out."""
-    return yaml_dialect.dump(config.model_dump(by_alias=True))
-
-
 def validate(layers: list[Layer]) -> Config:
     values: dict[str, Any] = {}
     for layer in layers:
@@ -53,7 +48,9 @@ def _read_with_bases(path: Path) -> list[Layer]:
             raise DistampError(f"{path}: should hold `key: value` lines, such as `seed: 0`")
         base = values.pop("base", None)
         # A section whose keys are all commented out says nothing.
-        layers.insert(0, Layer(str(path), {k: v for k, v in values.items() if v is not None or k == "run_dir"}))
+        layers.insert(
+            0, Layer(str(path), {k: v for k, v in values.items() if v is not None or k in ("run_dir", "init_from")})
+        )
         if base is None:
             return layers
         path, named_by = path.parent / Path(str(base)).expanduser(), f"{path}: base: "

@@ -205,6 +205,7 @@ class Checkpoint(Section):
 
 class Cluster(Section):
     timeout: Time = _default("10 minutes")
+    time_limit: Time | None = None
 
 
 CHOICES = {
@@ -227,6 +228,7 @@ CHOICES = {
 
 class Config(Section):
     run_dir: Text | None = None
+    init_from: Text | None = None
     seed: Whole = 0
     task: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["task"])] = _default({})
     data: Annotated[SerializeAsAny[Data], BeforeValidator(CHOICES["data"])] = _default({})

@@ -40,9 +40,10 @@ class DataSet:
         return self.train.read(np.array([0]))[0].shape[1:]
 
     def fingerprint(self) -> str:
-        """Tells data sets apart by their sizes and 64 examples of each split."""
+        """Tells data sets apart by their content: all of it for arrays, and otherwise 64 examples a split."""
         checksum = 0
         for source in (self.train, self.test):
-            for array in source.read(np.linspace(0, len(source) - 1, 64).astype(np.int64)):
-                checksum = zlib.crc32(array.tobytes(), checksum)
+            spread = np.linspace(0, len(source) - 1, 64).astype(np.int64)
+            for array in (source.inputs, source.targets) if isinstance(source, ArraySource) else source.read(spread):
+                checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return f"{len(self.train)} + {len(self.test)} examples of shape {self.input_shape}, checksum {checksum:08x}"

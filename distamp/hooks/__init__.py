@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from distamp.config.fields import Named
 from distamp.config.imports import construct
 from distamp.errors import DistampError
-from distamp.hooks.console import Console
+from distamp.hooks.console import Console, print_evaluation
 from distamp.hooks.results import Results
 from distamp.training.run import EVENTS
 
-__all__ = ["Console", "Results", "build_hooks"]
+__all__ = ["Console", "Results", "build_hooks", "print_evaluation"]
 
 
 def build_hooks(configs: Sequence[Named]) -> list[object]:
@@ -21,4 +21,6 @@ def build_hooks(configs: Sequence[Named]) -> list[object]:
         if unknown or not listens:
             found = f"has the unknown method {unknown[0]}" if unknown else "has no method to call"
             raise DistampError(f"hooks: {config.name} {found}; a hook may have {', '.join(EVENTS)}")
+        if hasattr(hook, "get_state") != hasattr(hook, "set_state"):
+            raise DistampError(f"hooks: {config.name} needs both get_state and set_state, or neither")
     return hooks

@@ -17,6 +17,7 @@ from distamp.optim.distributed import DistributedOptimizer
 from distamp.training.step import TrainStep
 
 CHECK_EVERY = 100  # updates between looks at whether they are all being skipped
+_TOPICS = ("out_of_data",)
 Logs = dict[str, Any]
 
 
@@ -43,8 +44,7 @@ class _DistributedFit:
         self._model = model
         self._stock = type(model)
         self._cluster = init()
-        self._votes = Votes(self._cluster, ["out_of_data"])
-        self._count_votes = tf.function(self._votes.count, autograph=False)
+        self._votes = Votes(self._cluster, _TOPICS)
         self._step: TrainStep | None = None
         self._updates = 0
         self._ranks_are_equal = False
@@ -111,7 +111,7 @@ class _DistributedFit:
                 xla=model.jit_compile,
                 eager=model.run_eagerly,
                 summed=model.metrics_variables,
-                votes=self._votes,
+                topics=_TOPICS,
                 report=model.get_metrics_result,
             )
         elif not self._ranks_are_equal:
@@ -140,10 +140,7 @@ class _DistributedFit:
 
     def _end_epoch(self) -> None:
         # A rank that has more batches meets this vote in its next update, and would then wait for ever.
-        self._votes.cast(["out_of_data"])
-        ranks = self._votes.read(self._count_votes())["out_of_data"]
-        self._votes.cast([])
-        if ranks < self._cluster.size:
+        if self._votes.hold(_TOPICS)["out_of_data"] < self._cluster.size:
             raise DistampError(
                 "this rank has ended its epoch while others have not; all need the same number of batches, "
                 "which distamp.shard gives them, and a callback must stop all of them or none"

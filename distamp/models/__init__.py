@@ -12,7 +12,8 @@ from distamp.models.resnet import resnet20
 BUILT_INS = {"cnn": cnn, "mlp": mlp, "resnet20": resnet20}
 
 
-def build_model(config: Named, input_shape: tuple[int, ...], num_outputs: int) -> keras.Model:
+def build_model(config: Named, input_shape: tuple[int, ...], num_outputs: int, *, seed: int = 0) -> keras.Model:
+    keras.utils.set_random_seed(seed)
     model = construct("model", config.name, BUILT_INS, input_shape, num_outputs, **config.options())
     if not isinstance(model, keras.Model):
         raise DistampError(f"model.name: {config.name} should return a keras.Model, not {model!r:.80}")

@@ -57,7 +57,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         self.skipped_steps = counter("skipped_steps")
         self._loss_scale_setting, self._wire_setting = loss_scale, wire
         self._scale = LossScale()
-        self._scale_variables = self._scale.variables  # where tf.train.Checkpoint finds them
+        self.loss_scale_variables = self._scale.variables  # as an attribute, tf.train.Checkpoint finds them
         self._wire: str | None = None  # settled at first use, when the model's type is known
         self._update: Update | None = None
         self._loss_is_scaled = False
@@ -121,7 +121,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         cluster, layers = init(), inspection.all_layers(models)
         self._build(variables, models)
         replicas.make_equal(cluster, self._replicated(models))
-        inspection.separate_random_streams(layers, cluster.rank)
+        inspection.separate_random_streams(inspection.random_states(layers), cluster.rank)
         assert self._wire is not None
         return Update(
             cluster,

@@ -20,6 +20,10 @@ class ForwardState:
         for group in self._groups:
             group.kept.assign(group.read())
 
+    def undo(self) -> None:
+        for group in self._groups:
+            group.write(group.kept.read_value())
+
     def changes(self) -> tf.Tensor:
         return tf.concat([group.change() for group in self._groups], axis=0)
 

@@ -48,8 +48,8 @@ def random_states(layers: Iterable[keras.Layer]) -> list[keras.Variable]:
     return unique(generator.state for layer in layers for generator in layer._seed_generators)
 
 
-def separate_random_streams(layers: Iterable[keras.Layer], rank: int) -> None:
+def separate_random_streams(states: Iterable[keras.Variable], rank: int) -> None:
     """Mixes the rank into each key, so that ranks which were seeded alike drop different units."""
-    for state in random_states(layers):
+    for state in states:
         key, draws = state.numpy()
         state.assign([np.random.SeedSequence([int(key) % 2**32, rank]).generate_state(1)[0] >> 1, draws])

@@ -20,10 +20,13 @@ Decay = Callable[[tf.Tensor], tf.Tensor]
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     """Update number t, counted from 1, has t / warmup_steps of the peak. The decay starts after that.
 
-    All lengths, those in `options` too, are counts of actual updates.
+    All lengths, those in `options` too, are counts of actual updates. `offset` is added to the step, for a
+    run whose earlier steps had another global batch.
     """
 
-    def __init__(self, name: str, peak: float, steps: int, warmup_steps: int, options: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, peak: float, steps: int, warmup_steps: int, options: dict[str, Any], offset: float = 0.0
+    ) -> None:
         self.name, self.peak, self.steps, self.warmup_steps, self.options = (
             name,
             peak,
@@ -31,18 +34,19 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
             warmup_steps,
             options,
         )
+        self.offset = offset
         self._decay_steps = max(steps - warmup_steps, 1)
         built_ins = {name: getattr(self, f"_{name}") for name in CHOICES["schedule"].built_ins}
         self._decay: Decay = construct("schedule", name, built_ins, **options)
 
     def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
-        done = tf.cast(step, tf.float64)  # float32 stops counting at 16 million
+        done = tf.cast(step, tf.float64) + self.offset  # float32 stops counting at 16 million
         warmth = tf.minimum((done + 1) / max(self.warmup_steps, 1), 1)
         progress = tf.clip_by_value((done - self.warmup_steps) / self._decay_steps, 0, 1)
         return tf.cast(self.peak * warmth * tf.cast(self._decay(progress), tf.float64), tf.float32)
 
     def get_config(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("name", "peak", "steps", "warmup_steps", "options")}
+        return {key: getattr(self, key) for key in ("name", "peak", "steps", "warmup_steps", "options", "offset")}
 
     def _constant(self) -> Decay:
         return tf.ones_like
@@ -68,4 +72,5 @@ def build_schedule(config: schema.Schedule, plan: Plan) -> Schedule:
         options["milestones"] = [plan.steps_in(milestone) for milestone in config.milestones]
     if isinstance(config, schema.InverseTime):
         options["half_life"] = plan.steps_in(config.half_life)
-    return Schedule(config.name, plan.learning_rate, plan.steps, plan.warmup_steps, options)
+    offset = plan.examples_done / plan.global_batch - plan.steps_done
+    return Schedule(config.name, plan.learning_rate, plan.steps_in(plan.duration), plan.warmup_steps, options, offset)

@@ -1,6 +1,5 @@
 """One update, from this rank's gradients to the same new weights on every rank."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import keras
@@ -13,7 +12,6 @@ from distamp.optim.inspection import tf_variable
 from distamp.precision.loss_scale import LossScale
 
 _WIRE_TYPES = {"fp16": tf.float16, "fp32": tf.float32}
-_serial_numbers = itertools.count()
 
 # The gradients of the variables that have one, by the variable's index.
 Gradients = dict[int, tf.Tensor]
@@ -47,7 +45,7 @@ class Update:
         self._steps = steps
         self._skipped_steps = skipped_steps
         self._wire_type = _WIRE_TYPES[wire]
-        self._name = f"update{next(_serial_numbers)}"
+        self._name = f"update{next(cluster.serial_numbers)}"
         # A variable: TensorFlow would work out an allreduce of constants once, ahead of the step.
         self._share = tf.Variable(1 / (cluster.size * accumulate), trainable=False)
         self._sums = [tf.Variable(tf.zeros(v.shape), trainable=False) for v in variables if accumulate > 1]

@@ -1,29 +1,36 @@
 """Evaluation whose result does not depend on the number of ranks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from distamp.cluster.collectives import Cluster
+from distamp.cluster.job import Job
 from distamp.training.objective import Objective
 from distamp.training.step import TrainStep
 
 
 class Evaluation:
-    def __init__(self, cluster: Cluster, objective: Objective, batches: tf.data.Dataset, step: TrainStep) -> None:
-        self._cluster = cluster
+    def __init__(self, job: Job, objective: Objective, batches: tf.data.Dataset, step: TrainStep) -> None:
+        self._cluster, self._watchdog = job.cluster, job.watchdog
         self._batches = batches
         self._optimizer = step.optimizer.inner_optimizer
         self._sums_of = step.compile(objective.evaluation_sums, xla=step.xla)
+        self._is_compiled = False
 
-    def __call__(self) -> dict[str, float]:
-        """Each metric's mean over the test set, and the number of examples in it."""
+    def __call__(self, interrupted: Callable[[], bool] = bool) -> dict[str, float] | None:
+        """Each metric's mean over the test set, and the number of examples in it. None if it was `interrupted`."""
         sums: dict[str, tf.Tensor] = {}
         with averaged_weights(self._optimizer):
             for batch in self._batches:
-                sums = {name: value + sums.get(name, 0) for name, value in self._sums_of(batch).items()}
+                if interrupted():
+                    return None
+                self._watchdog.arrive()
+                with contextlib.nullcontext() if self._is_compiled else self._watchdog.patiently():
+                    sums = {name: value + sums.get(name, 0) for name, value in self._sums_of(batch).items()}
+                self._is_compiled = True
+        self._watchdog.arrive()
         # Sums, since ranks hold different numbers of real examples and a mean of means would be off.
         names = sorted(sums, key=lambda name: (name != "loss", name))
         totals = dict(zip(names, self._cluster.sum([sums[name] for name in names]).tolist(), strict=True))

@@ -1,33 +1,33 @@
 """The files that a run leaves. Only rank 0 touches them, so only its host needs to see the folder."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import math
+import os
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import keras
-
 from distamp.errors import DistampError
 
-CONFIG, METRICS, SUMMARY, WEIGHTS = "config.yaml", "metrics.jsonl", "summary.json", "model.weights.h5"
+CONFIG, METRICS, WEIGHTS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "model.weights.h5", "checkpoints"
+SUMMARY, STOPPED = "summary.json", "stopped.json"
+_LOCK_WAIT = 5  # seconds for the ranks of a job that has just been killed to go
 
 
 def create(run_dir: str | None, config_name: str) -> Path:
     try:
         if run_dir is None:
             return _create_fresh(f"runs/{config_name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        directory = Path(run_dir).expanduser()
-        directory.mkdir(parents=True, exist_ok=True)
+        Path(run_dir).expanduser().mkdir(parents=True, exist_ok=True)
+        return Path(run_dir).expanduser()
     except OSError as error:
         raise DistampError(f"run_dir: cannot create {error.filename}: {error.strerror}") from None
-    for name in (METRICS, SUMMARY, WEIGHTS):
-        if (directory / name).exists():
-            raise DistampError(f"run_dir: {directory} holds an earlier run's {name}; name another, or remove it")
-    return directory
 
 
 def _create_fresh(stem: str) -> Path:
@@ -40,24 +40,70 @@ def _create_fresh(stem: str) -> Path:
 
 
 @contextlib.contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` once it is written whole."""
-    scratch = path.with_name(f".partial.{path.name}")
+def locked(directory: Path) -> Iterator[None]:
+    """The kernel drops the lock with its process, so a dead job never blocks the next."""
+    with writing(directory / ".lock"):
+        lock = (directory / ".lock").open("a+")
+    with lock:
+        deadline = time.monotonic() + _LOCK_WAIT
+        while not _try_lock(lock.fileno(), directory):
+            if time.monotonic() > deadline:
+                lock.seek(0)
+                raise DistampError(f"run_dir: {directory} is in use by {lock.read()}; stop it, or name another")
+            time.sleep(0.1)
+        lock.truncate(0)
+        with contextlib.suppress(OSError):  # on a full disk, a later write gives the clearer error
+            os.write(lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield
+
+
+def _try_lock(descriptor: int, directory: Path) -> bool:
     try:
-        yield scratch
-        scratch.replace(path)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:  # Lustre may be mounted without locks
+        print(f"warning: cannot lock {directory} against a second job: {error.strerror}", file=sys.stderr)
+    return True
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise DistampError(f"cannot write {path}: {cause}; what was saved before is whole") from None
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` once it is whole and on the disk."""
+    # One name for each kind of file, so that what a killed job leaves is soon written over.
+    scratch = path.with_name(f".partial{''.join(path.suffixes)}")
+    with writing(path):
+        try:
+            path.parent.mkdir(exist_ok=True)
+            scratch.unlink(missing_ok=True)
+            yield scratch
+            sync(scratch)
+            scratch.replace(path)
+            sync(path.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
-        scratch.unlink(missing_ok=True)
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
-
-
-def write_weights(directory: Path, model: keras.Model) -> None:
-    with atomically(directory / WEIGHTS) as scratch:
-        model.save_weights(scratch)
 
 
 def to_json(record: dict[str, Any], indent: int | None = None) -> str:

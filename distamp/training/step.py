@@ -5,15 +5,19 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
 
+from distamp.cluster.collectives import HOST
 from distamp.cluster.launch import init
 from distamp.cluster.votes import Votes
 from distamp.errors import DistampError
 from distamp.optim.distributed import DistributedOptimizer, index_gradients
-from distamp.optim.inspection import all_layers
+from distamp.optim.inspection import all_layers, random_states, separate_random_streams
 from distamp.optim.update import Gradients
 from distamp.training.compiled import Compiled
 from distamp.training.fused_layers import fused_layers
+
+_DRAWS_PER_UPDATE = 1_000_003
 
 
 class TrainStep:
@@ -24,7 +28,7 @@ class TrainStep:
         xla: compile the work before and after the exchange. None: on a GPU, if all layers allow it.
         eager: compile nothing, for debugging.
         summed: variables, such as a metric's, that `loss_function` adds to and that should count all ranks.
-        votes: counted beside each update, into `carried`.
+        topics: what ranks may ask for through `votes`. They are counted beside each update, into `carried`.
         report: computes tensors after each update, in the same graph, into `reported`.
     """
 
@@ -37,7 +41,7 @@ class TrainStep:
         xla: bool | None = None,
         eager: bool = False,
         summed: Sequence[keras.Variable] = (),
-        votes: Votes | None = None,
+        topics: Sequence[str] = (),
         report: Callable[[], Any] = dict,
     ) -> None:
         if not model.trainable_weights:
@@ -46,7 +50,7 @@ class TrainStep:
         self._cluster = init()
         self._layers = all_layers([model])
         self._loss_function = loss_function
-        self._votes = votes
+        self.votes = Votes(self._cluster, topics)
         self.eager = eager
         if xla is None:
             xla = self._cluster.on_gpu and all(layer.supports_jit for layer in self._layers)
@@ -56,7 +60,12 @@ class TrainStep:
         self.carried: dict[str, int] = {}
         self.reported = report()
         self._update = optimizer.join([model], model.trainable_weights, averaged=[self.loss_sum], summed=summed)
+        # What `keras.random` draws from when a layer gives it no seed is a stream like any other.
+        unseeded = global_seed_generator().state
+        separate_random_streams([unseeded], self._cluster.rank)
+        self._random_keys = [(state, int(state.numpy()[0])) for state in [*random_states(self._layers), unseeded]]
         self._full_batch = 0
+        self._is_mid_update = False
         self._held = 0
 
         # XLA cannot compile a collective, so the exchange sits between two compiled parts.
@@ -65,26 +74,30 @@ class TrainStep:
 
         def whole(send: Callable[..., list[tf.Tensor]]) -> Callable[..., Any]:
             def update(*batch: Any) -> Any:
-                count = votes.count() if votes else None
-                receive(self._update.exchange(send(*batch)))
-                return count, report()
+                count, buckets = self.votes.count(), send(*batch)
+                ready_at = _time_when_ready(buckets)
+                reduced = self._update.exchange(buckets)
+                with tf.control_dependencies([count, *reduced]):  # if a rank is lost, none of the update is made
+                    receive(reduced)
+                return count, ready_at, report()
 
             return self.compile(update, xla=False)
 
         self.update_from_batch = whole(self._part(self._send))
         self.update_from_held = whole(self._part(self._update.send_held))
         self.hold = self.compile(self._hold, xla=self.xla)
-        self._remember = self.compile(self._update.state.remember, xla=self.xla)
+        self._begin_alone = self.compile(self._begin, xla=self.xla)
 
     def __call__(self, batch: Any) -> bool:
         """Returns whether this call has made an update."""
         if not self._full_batch:
             self._full_batch = max(self._cluster.gather(int(_size_of(batch))))
+        self._is_mid_update = True
         if self.optimizer.accumulate == 1:
             self._read(*self.update_from_batch(batch))
             return True
         if not self._held:
-            self._remember()
+            self._begin_alone()
         self.hold(batch)
         self._held += 1
         if self._held == self.optimizer.accumulate:
@@ -94,6 +107,16 @@ class TrainStep:
     @property
     def last_learning_rate(self) -> float:
         return float(self._update.last_rate.numpy())
+
+    @property
+    def ready_at(self) -> float:
+        """The time at which this rank had the last update's gradients ready to send."""
+        return float(self._ready_at.numpy())
+
+    def abandon_update(self) -> None:
+        """Takes back what the forward passes of an update that cannot be finished have changed."""
+        if self._is_mid_update:
+            self._update.state.undo()
 
     def flush(self) -> None:
         """Updates from the micro-batches held so far, if there are any."""
@@ -108,8 +131,15 @@ class TrainStep:
         # Without XLA the parts form one graph, where a bucket leaves while the backward pass goes on.
         return Compiled(function, xla=True).function if self.xla else function
 
-    def _send(self, batch: Any) -> list[tf.Tensor]:
+    def _begin(self) -> None:
         self._update.state.remember()
+        # Each update starts its random streams from its own number, so a resumed run needs no state for them.
+        first_draw = self.optimizer.iterations.value * _DRAWS_PER_UPDATE
+        for state, key in self._random_keys:
+            state.assign(tf.stack([tf.constant(key, tf.int64), first_draw]))
+
+    def _send(self, batch: Any) -> list[tf.Tensor]:
+        self._begin()
         return self._update.send(*self._backward(batch))
 
     def _hold(self, batch: Any) -> None:
@@ -128,10 +158,16 @@ class TrainStep:
         variables = self._update.variables
         return index_gradients(tape.gradient(scaled_loss, variables), range(len(variables))), weight
 
-    def _read(self, count: tf.Tensor | None, reported: Any) -> None:
-        self.reported = reported
-        if self._votes:
-            self.carried = self._votes.read(count)
+    def _read(self, count: tf.Tensor, ready_at: tf.Tensor, reported: Any) -> None:
+        self.carried, self._ready_at, self.reported = self.votes.read(count), ready_at, reported
+        self._is_mid_update = False
+
+
+def _time_when_ready(buckets: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The host learns it by copying one number, which holds up nothing on the device."""
+    number = buckets[-1][0]
+    with tf.device(HOST), tf.control_dependencies(buckets), tf.control_dependencies([tf.identity(number)]):
+        return tf.timestamp()
 
 
 def _size_of(batch: Any) -> tf.Tensor | int:

@@ -1,9 +1,15 @@
-"""When the loop's periodic work is due, and how fast it goes."""
+"""When the loop's periodic work is due, and how fast the ranks go."""
 
+import socket
+import statistics
 import time
 
 from distamp.config.durations import Duration
 from distamp.training.run import Run
+
+SLOW_RANK_FACTOR = 1.5
+_FEWEST_STEPS = 10  # to call a rank steadily slow
+_SMALLEST_LAG = 0.005  # seconds; less is the scheduler's noise
 
 
 class Periodic:
@@ -11,10 +17,11 @@ class Periodic:
 
     def __init__(self, every: Duration, run: Run) -> None:
         self._run = run
+        self._every = every
         self._seconds = every.seconds
         self._since = time.monotonic()
         if self._seconds is None:
-            self._period = every.examples(step=run.plan.global_batch, epoch=run.plan.examples_per_epoch)
+            self._period = every.examples(step=1, epoch=run.plan.examples_per_epoch).as_integer_ratio()
 
     def time_is_up(self) -> bool:
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds
@@ -23,36 +30,59 @@ class Periodic:
         """Whether the step just made has crossed a multiple of the interval."""
         if self._seconds is not None:
             return False
-        return self._run.examples // self._period > (self._run.examples - self._run.plan.global_batch) // self._period
+        progress, (length, parts) = self._run.progress, self._period
+        now, stride = (
+            (progress.step, 1) if self._every.unit == "steps" else (progress.examples, self._run.plan.global_batch)
+        )
+        return now * parts // length > (now - stride) * parts // length
 
     def restart(self) -> None:
         self._since = time.monotonic()
 
 
-class Throughput:
-    """Examples a second, over the training steps and their input. The first step compiles, and is left out."""
+class Pace:
+    """Times the training steps with their input. A start's first step compiles, and is left out."""
 
-    def __init__(self) -> None:
-        self._steps = 0
-        self._seconds = 0.0
-        self._mark = (0, 0.0)
-        self._first_step_seconds = 0.0
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._first_step_rate = 0.0
+        self._mark = (run.progress.timed_examples, run.progress.timed_seconds)
+        self._busy_seconds: list[float] = []
+        self._named: set[int] = set()
 
-    def add_step(self, seconds: float) -> None:
-        if self._first_step_seconds:
-            self._steps += 1
-            self._seconds += seconds
-        else:
-            self._first_step_seconds = seconds
+    def add_step(self, seconds: float, busy_seconds: float) -> None:
+        """`busy_seconds` end where this rank begins to wait for the others."""
+        if not self._first_step_rate:
+            self._first_step_rate = self._run.plan.global_batch / seconds
+            return
+        self._run.progress.timed_examples += self._run.plan.global_batch
+        self._run.progress.timed_seconds += seconds
+        self._busy_seconds.append(busy_seconds)
 
-    def overall(self, global_batch: int) -> float:
-        return self._rate(global_batch, 0, 0.0)
+    def examples_per_second(self, since: tuple[int, float] = (0, 0.0)) -> float:
+        examples, seconds = self._run.progress.timed_examples - since[0], self._run.progress.timed_seconds - since[1]
+        return examples / seconds if examples else self._first_step_rate
 
-    def since_last_asked(self, global_batch: int) -> float:
-        mark, self._mark = self._mark, (self._steps, self._seconds)
-        return self._rate(global_batch, *mark)
+    def recent_examples_per_second(self) -> float:
+        """Since the last call."""
+        mark, self._mark = self._mark, (self._run.progress.timed_examples, self._run.progress.timed_seconds)
+        return self.examples_per_second(mark)
 
-    def _rate(self, global_batch: int, steps: int, seconds: float) -> float:
-        if self._steps == steps:
-            return global_batch / self._first_step_seconds if self._first_step_seconds else 0.0
-        return global_batch * (self._steps - steps) / (self._seconds - seconds)
+    def name_slow_ranks(self) -> None:
+        """Call it on all ranks. Each slow one is named once."""
+        if len(self._busy_seconds) < _FEWEST_STEPS:
+            return
+        hosts, times = zip(
+            *self._run.cluster.gather([socket.gethostname(), statistics.median(self._busy_seconds)]), strict=True
+        )
+        self._busy_seconds.clear()
+        usual = statistics.median_low(times)
+        for rank, seconds in enumerate(times):
+            is_slow = seconds > max(usual * SLOW_RANK_FACTOR, usual + _SMALLEST_LAG)
+            if is_slow and rank not in self._named and self._run.cluster.rank == 0:
+                self._named.add(rank)
+                print(
+                    f"warning: rank {rank} on {hosts[rank]} is slow, and all wait for it: "
+                    f"{seconds * 1000:.0f} ms a step, against the usual {usual * 1000:.0f}",
+                    flush=True,
+                )

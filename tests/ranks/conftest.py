@@ -29,15 +29,22 @@ def shared_path(cluster, tmp_path):
 def train(cluster, shared_path):
     """Runs train.py's `train` in this launch, and returns the run directory."""
     import train as template
+    from distamp.cluster.interruptions import Interruptions
+    from distamp.cluster.job import supervise
     from distamp.config import Command, load_config
     from distamp.data import load_data
 
-    def run(*overrides, name="run", **sections):
+    def run(*overrides, name="run", eval_only=False, **sections):
         path = shared_path / f"{name}-{os.getpid()}.yaml"
         defaults = {"run_dir": str(shared_path / name), "precision": {"mode": "fp32"}}
         path.write_text(yaml.safe_dump(defaults | sections))
         config = load_config(path, overrides)
-        template.train(Command(config, name), load_data(config.data))
+        command, data = Command(config, name, eval_only=eval_only), load_data(config.data)
+        supervise(
+            lambda job: template.train(job, command, data),
+            config.cluster.timeout,
+            Interruptions(config.cluster.time_limit),
+        )
         cluster.gather("rank 0 has written its files")
         return shared_path / name
 

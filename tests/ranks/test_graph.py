@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import distamp
-from distamp.cluster.votes import Votes
 from distamp.config import load_config
 from distamp.models import build_model
 from distamp.optim import buckets
@@ -46,7 +45,7 @@ def make_step(cluster, overrides, **options):
     schedule = build_schedule(config.schedule, distamp.plan(examples=1000, learning_rate=0.1))
     optimizer = distamp.DistributedOptimizer(build_optimizer(config.optimizer, schedule, ema=0.9), accumulate=2)
     objective = Objective(model, build_task(config.task), config.data.augment)
-    step = distamp.TrainStep(model, optimizer, objective.training_loss, votes=Votes(cluster, ["stop"]), **options)
+    step = distamp.TrainStep(model, optimizer, objective.training_loss, topics=["stop"], **options)
     batch = (tf.zeros((4, 8, 8, 1), tf.uint8), tf.zeros(4, tf.int64), tf.zeros((4, 3)))
     step._full_batch = 4
     return nodes_of(step.update_from_batch, batch), nodes_of(step.hold, batch) + nodes_of(step.update_from_held)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import psutil
@@ -89,3 +90,30 @@ def weights_of(run_dir):
         file.visititems(lambda name, item: found.update({name: item[()].tobytes()} if hasattr(item, "shape") else {}))
     assert found
     return found
+
+
+def history_of(run_dir):
+    """The metrics that do not depend on the clock."""
+    return [{key: value for key, value in line.items() if key != "examples_per_second"} for line in metrics_of(run_dir)]
+
+
+def wait_for(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process.poll() is None, "the job has ended"
+        assert time.monotonic() < deadline, "the job did not get there"
+        time.sleep(0.05)
+    return result
+
+
+def announced(folder, rank):
+    """What mishaps.Announce has last said of a rank."""
+    note = Path(folder, f"rank{rank}.json")
+    return json.loads(note.read_text()) if note.exists() else {}
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
