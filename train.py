@@ -48,34 +48,34 @@ def train(job: Job, command: Command, data: DataSet) -> None:
     storage = training.open_storage(job, command, data.fingerprint())
     plan = storage.continue_plan(plan_for(config, data, cluster.size))
 
-    with job.watchdog.patiently():
-        # The model: plain Keras, with fp32 weights and half-precision arithmetic.
-        precision = configure_precision(config.precision)
-        model = models.build_model(config.model, data.input_shape, data.num_outputs, seed=config.seed)
-        objective = training.Objective(model, tasks.build_task(config.task), config.data.augment)
+    # The model: plain Keras, with fp32 weights and half-precision arithmetic.
+    precision = configure_precision(config.precision)
+    model = models.build_model(config.model, data.input_shape, data.num_outputs, seed=config.seed)
+    objective = training.Objective(model, tasks.build_task(config.task), config.data.augment)
 
-        # The optimizer and the step: scale the loss, average the gradients, then update or skip.
-        inner = build_optimizer(config.optimizer, build_schedule(config.schedule, plan), config.train.ema)
-        optimizer = distamp.DistributedOptimizer(inner, precision.loss_scale, precision.wire, plan.accumulate)
-        step = distamp.TrainStep(
-            model,
-            optimizer,
-            objective.training_loss,
-            xla=config.train.xla,
-            eager=config.train.eager,
-            topics=training.TOPICS,
-        )
+    # The optimizer and the step: scale the loss, average the gradients, then update or skip.
+    inner = build_optimizer(config.optimizer, build_schedule(config.schedule, plan), config.train.ema)
+    optimizer = distamp.DistributedOptimizer(inner, precision.loss_scale, precision.wire, plan.accumulate)
+    step = distamp.TrainStep(
+        model,
+        optimizer,
+        objective.training_loss,
+        xla=config.train.xla,
+        eager=config.train.eager,
+        topics=training.TOPICS,
+    )
 
-        # The hooks: the user's on every rank, the files and the console on rank 0.
-        listeners = hooks.build_hooks(config.hooks)
-        if cluster.rank == 0:
-            listeners += [hooks.Results(precision.mode), hooks.Console(precision, xla=step.xla)]
-        run = training.Run(cluster, plan, model, optimizer, storage.directory, storage.progress)
-        storage.restore(run, step, listeners, precision=str(precision), init_from=config.init_from)
+    # The hooks: the user's on every rank, the files and the console on rank 0.
+    listeners = hooks.build_hooks(config.hooks)
+    if cluster.rank == 0:
+        listeners += [hooks.Results(precision.mode), hooks.Console(precision, xla=step.xla)]
+    run = training.Run(cluster, plan, model, optimizer, storage.directory, storage.progress)
+    storage.restore(run, step, listeners, precision=str(precision), init_from=config.init_from)
 
     # The data: each rank reads its own slice of every global batch, ahead of time and onto its device.
     share = Share(cluster.rank, cluster.size, plan.per_rank)
     evaluate = training.Evaluation(job, objective, evaluation_batches(data.test, share, device=cluster.device), step)
+    job.watchdog.expect_progress()
     if command.eval_only:
         hooks.print_evaluation(run, evaluate())
         return

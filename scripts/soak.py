@@ -129,9 +129,8 @@ def main():
     ]
     print(dict(tally))
     print(f"each example was trained on {counts.min():g} to {counts.max():g} times in {epochs} epochs")
-    print(
-        f"the weights are within {gap:.1e} of the unbroken run's; metrics.jsonl has {len(lines[0])} lines of {len(lines[1])}"
-    )
+    print(f"the weights are within {gap:.1e} of the unbroken run's")
+    print(f"metrics.jsonl has {len(lines[0])} lines, and the unbroken run's {len(lines[1])}")
     if not (np.allclose(counts, epochs, atol=0.1, rtol=0) and gap < 1e-4 and lines[0] == lines[1]):
         sys.exit(f"something was lost; see {folder}")
 

@@ -39,6 +39,7 @@ def take_seat(local_rank: int) -> Seat:
     index = local_rank % len(usable)
     try:
         tf.config.set_visible_devices(usable[index], "GPU")
+        tf.config.experimental.set_memory_growth(usable[index], True)  # NCCL allocates outside TensorFlow
     except RuntimeError:
         raise DistampError("call distamp.init() before making any tensor, data set or model") from None
     capability = tf.config.experimental.get_device_details(usable[index]).get("compute_capability", (0, 0))

@@ -38,8 +38,8 @@ class Watchdog:
         self._interval = min(timeout / 20, 1.0)
         self._hosts, self._pids = zip(*cluster.gather([socket.gethostname(), os.getpid()]), strict=True)
         self._arrivals = 0
-        self._state = _WORKING
-        self._statuses = [_Status(0, _WORKING)] * cluster.size
+        self._state = _PATIENT
+        self._statuses = [_Status(0, _PATIENT)] * cluster.size
         self._beats = 0
         self._leaving, self._left = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
@@ -56,6 +56,10 @@ class Watchdog:
         self._left.set()
         if kind is not None:  # Gloo gives up on a frozen rank by itself, without naming it
             self._end_frozen_neighbours()
+
+    def expect_progress(self) -> None:
+        """Ends the patience that it starts with, for building and loading."""
+        self._state = _WORKING
 
     def arrive(self) -> None:
         """Call it on every rank just before each wait for the others."""

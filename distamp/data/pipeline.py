@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from distamp.cluster.collectives import HOST
 from distamp.data.augment import DRAWS
 from distamp.data.sampler import Sampler, Share
 from distamp.data.source import Array, Source
 
-HOST = "/CPU:0"
 BLOCK_BYTES = 2**21  # small batches are read many at a time, since each read takes Python's lock
 PREFETCH = 2
 

@@ -22,7 +22,7 @@ class Results:
             (directory / files.SUMMARY).unlink(missing_ok=True)
         (directory / files.STOPPED).unlink(missing_ok=True)
         checkpoint_files.set_aside_after(directory / files.CHECKPOINTS, run.progress.examples)
-        files.write_text(directory / files.CONFIG, yaml_dialect.dump(run.progress.config | {"run_dir": str(directory)}))
+        files.write_config(directory, yaml_dialect.dump(run.progress.config | {"run_dir": str(directory)}))
         if (directory / files.METRICS).exists():
             lines = (directory / files.METRICS).read_text(errors="replace").splitlines()
             files.write_text(directory / files.METRICS, "".join(f"{line}\n" for line in lines if _is_past(line, run)))

@@ -94,7 +94,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss to take gradients of."""
         if self._wire is None:
-            self._settle_precision(keras.config.dtype_policy().compute_dtype == "float16")
+            self._settle_precision(_policy_is_fp16())
         self._loss_is_scaled = True
         return tf.cast(loss, tf.float32) * self.loss_scale.value
 
@@ -119,6 +119,11 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         `averaged` and `summed` are further variables that a forward pass adds to.
         """
         cluster, layers = init(), inspection.all_layers(models)
+        for layer in layers:
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized and cluster.size > 1:
+                raise DistampError(
+                    f"{layer.name} has synchronized=True, which Keras ignores outside tf.distribute; remove it"
+                )
         self._build(variables, models)
         replicas.make_equal(cluster, self._replicated(models))
         inspection.separate_random_streams(inspection.random_states(layers), cluster.rank)
@@ -201,9 +206,9 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
                     f"{getattr(variable, 'path', variable.name)} is {tf.as_dtype(variable.dtype).name}, but master "
                     "weights must be float32; use a mixed policy, such as mixed_float16"
                 )
-        computes_in_fp16 = any(layer.compute_dtype == "float16" for layer in inspection.all_layers(models))
+        computes_in_fp16 = inspection.computes_in_fp16(inspection.all_layers(models))
         if self._wire is None:
-            self._settle_precision(computes_in_fp16)
+            self._settle_precision(computes_in_fp16 if models else _policy_is_fp16())
         elif computes_in_fp16 and self._loss_scale_setting == "auto" and self._scale.ceiling == 1:
             raise DistampError(
                 "some layers compute in fp16, though the global policy does not; "
@@ -224,9 +229,9 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _join_foreign_loop(self, variables: Sequence[keras.Variable]) -> Update:
         owners = inspection.find_owners(variables)
-        for layer in inspection.all_layers(owners):
-            is_batch_norm = isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
-            if is_batch_norm and any(other.compute_dtype == "float16" for other in inspection.all_layers(owners)):
+        layers = inspection.all_layers(owners)
+        for layer in layers if inspection.computes_in_fp16(layers) else []:
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
                 raise DistampError(
                     f"an fp16 overflow reaches the statistics of {layer.name} before the optimizer sees it; "
                     "replace model.compile(optimizer, ...) with distamp.compile(model, optimizer, ...), "
@@ -244,6 +249,10 @@ def index_gradients(gradients: Sequence[Any], indices: Sequence[int]) -> Gradien
     if not dense:
         raise DistampError("no variable has a gradient; the loss must depend on the model's output")
     return dict(sorted(dense.items()))
+
+
+def _policy_is_fp16() -> bool:
+    return keras.config.dtype_policy().compute_dtype == "float16"
 
 
 def _check_arguments(optimizer: object, loss_scale: object, wire: object, accumulate: object) -> None:

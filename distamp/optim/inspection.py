@@ -37,6 +37,10 @@ def unique(things: Iterable[Any]) -> list[Any]:
     return list({id(thing): thing for thing in things}.values())
 
 
+def computes_in_fp16(layers: Iterable[keras.Layer]) -> bool:
+    return any(layer.compute_dtype == "float16" for layer in layers)
+
+
 def moving_statistics(layers: Iterable[keras.Layer]) -> list[keras.Variable]:
     """The weights that a forward pass may change. Frozen layers change none."""
     own = (variable for layer in layers if layer.trainable for variable in layer._non_trainable_variables)

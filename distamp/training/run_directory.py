@@ -17,6 +17,7 @@ from distamp.errors import DistampError
 
 CONFIG, METRICS, WEIGHTS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "model.weights.h5", "checkpoints"
 SUMMARY, STOPPED = "summary.json", "stopped.json"
+_CONFIG_HEADER = "# The resolved config of this run. distamp writes it anew at each start.\n"
 _LOCK_WAIT = 5  # seconds for the ranks of a job that has just been killed to go
 
 
@@ -104,6 +105,17 @@ def sync(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def is_our_config(path: Path) -> bool:
+    return path.exists() and path.read_text(errors="replace").startswith(_CONFIG_HEADER)
+
+
+def write_config(directory: Path, text: str) -> None:
+    path = directory / CONFIG
+    if path.exists() and not is_our_config(path):  # people keep the file they wrote in the run's folder
+        path.rename(directory / f"config.before-{time.strftime('%Y%m%d-%H%M%S')}.yaml")
+    write_text(path, _CONFIG_HEADER + text)
 
 
 def to_json(record: dict[str, Any], indent: int | None = None) -> str:

@@ -83,8 +83,7 @@ def open_storage(job: Job, command: Command, data: str) -> Storage:
             _require_nothing_to_lose(directory, config)
         return str(directory), dataclasses.asdict(progress)
 
-    with job.watchdog.patiently():
-        directory, progress = job.cluster.on_rank_0(open_on_rank_0)
+    directory, progress = job.cluster.on_rank_0(open_on_rank_0)
     job.memory["directory"] = directory
     return Storage(Path(directory), config, Progress(**progress), arrays)
 
@@ -107,6 +106,8 @@ def _require_nothing_to_lose(directory: Path, config: dict[str, Any]) -> None:
     for name in (run_directory.SUMMARY, run_directory.WEIGHTS):
         if (directory / name).exists():
             raise DistampError(f"run_dir: {directory} holds a {name} but no checkpoint; name another run_dir")
-    saved = directory / run_directory.CONFIG
-    if (directory / run_directory.METRICS).exists() and saved.exists():
+    if (directory / run_directory.METRICS).exists():
+        saved = directory / run_directory.CONFIG
+        if not run_directory.is_our_config(saved):
+            raise DistampError(f"run_dir: {directory} holds another program's {run_directory.METRICS}; name another")
         _require_same_recipe(directory, yaml_dialect.parse(saved.read_bytes(), str(saved)), config)

@@ -183,6 +183,8 @@ def test_what_the_bare_optimizer_cannot_make_right_is_refused():
         fit(keras.Sequential([keras.layers.Dense(3, dtype="float16")]), reference.examples(8))
     with pytest.raises(distamp.DistampError, match=r"optimizer\.scale_loss"):
         distamp.DistributedOptimizer(keras.optimizers.SGD(), wire="fp16").apply([tf.ones(1)], [keras.Variable([0.0])])
+    with pytest.raises(distamp.DistampError, match="synchronized=True"):
+        fit(keras.Sequential([keras.layers.BatchNormalization(synchronized=True)]), reference.examples(8))
     distamp.set_precision("fp16")
     with pytest.raises(distamp.DistampError, match=r"statistics of batch_norm.*distamp\.compile"):
         fit(user_code.different_on_each_rank((6, 6, 1), 3), images())

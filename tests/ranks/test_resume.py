@@ -130,6 +130,17 @@ def test_another_recipe_model_or_data_set_is_refused(train, npz):
     assert (weights_of(run_dir), metrics_of(run_dir)) == before
 
 
+def test_files_that_are_not_the_runs_own_are_never_lost(cluster, train, shared_path):
+    def put(name, text):
+        (shared_path / name).parent.mkdir()
+        return (shared_path / name).write_text(text)
+
+    cluster.on_rank_0(lambda: put("run/config.yaml", "# my notes") + put("theirs/metrics.jsonl", "theirs"))
+    assert [path.read_text() for path in train(*SMALL).glob("config.before-*.yaml")] == ["# my notes"]
+    with pytest.raises(DistampError, match="another program's metrics"):
+        train(*SMALL, name="theirs")
+
+
 def test_a_longer_run_keeps_its_warm_up_and_may_change_its_precision(cluster, train, capsys):
     recipe = (*SMALL, "schedule={name: polynomial, power: 1, warmup: 50%}")
     train(*recipe, "train.duration=2 epochs", "precision.mode=fp16")

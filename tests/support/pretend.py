@@ -14,6 +14,7 @@ def pretend_gpus(count):
     gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(count)]
     tf.config.list_physical_devices = lambda kind=None: gpus if kind == "GPU" else real(kind)
     tf.config.set_visible_devices = lambda gpu, kind: print(f"pinned {gpu.name}", flush=True)
+    tf.config.experimental.set_memory_growth = lambda gpu, enable: None
     tf.config.experimental.get_device_details = lambda gpu: {"compute_capability": (8, 0)}
 
     import horovod.tensorflow as hvd
