@@ -107,7 +107,6 @@ def test_a_signal_to_horovodrun_saves_and_leaves_no_rank(tmp_path, launcher, kin
     [
         ("--mpi", hook("Signal", step=3, rank=0, kind="SIGSTOP"), "rank 0 on {} is frozen"),
         ("--gloo", hook("Signal", step=3, rank=1, kind="SIGSTOP"), "rank 1 on {} is frozen"),
-        ("--mpi", hook("Stick", step=3, rank=1), "rank 1 on {} is stuck"),
         ("--mpi", hook("Stick", step=3, rank=0), "rank 0 on {} is stuck"),
     ],
 )

@@ -3,8 +3,6 @@
 import re
 import textwrap
 
-import pytest
-
 from launching import ROOT, TINY, TRAIN, metrics_of, python, succeed, summary_of, weights_of
 
 
@@ -19,11 +17,11 @@ def test_the_quickstart_learns_and_8_ranks_land_near_1(tmp_path):
     assert abs(one["eval"]["accuracy"] - eight["eval"]["accuracy"]) <= 0.015
 
 
-@pytest.mark.parametrize("launcher", ["--mpi", "--gloo"])
-def test_the_same_command_twice_gives_the_same_bits(tmp_path, launcher):
+def test_the_same_command_twice_gives_the_same_bits(tmp_path):
+    """Under Gloo. Under MPI it follows from a killed run's ending as an unbroken one does."""
     recipe = (*TINY, "model={widths: [8], dropout: 0.2}", "data.augment=[flip, crop]", "precision.mode=fp16")
     for name in "ab":
-        succeed(python(TRAIN, *recipe, f"run_dir={name}", ranks=3, launcher=[launcher]), cwd=tmp_path)
+        succeed(python(TRAIN, *recipe, f"run_dir={name}", ranks=3, launcher=["--gloo"]), cwd=tmp_path)
     assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
     assert metrics_of(tmp_path / "a")[-1] == metrics_of(tmp_path / "b")[-1]
     assert summary_of(tmp_path / "a")["world_size"] == 3

@@ -17,6 +17,7 @@ from distamp.cluster.failure import abort
 
 PATIENCE = 3600  # seconds, at least, for work that cannot report progress: compiling, saving, loading
 _YIELD_SECONDS = 3  # a rank that knows less than another lets that one report first
+_REPORT_SECONDS = 30  # for a rank that has failed to give its own, better, reason
 _RECOVERY_SECONDS = 120  # Gloo may take its own timeout to notice that a worker is gone
 _WORKING, _PATIENT, _DONE, _FAILED = range(4)
 
@@ -95,10 +96,12 @@ class Watchdog:
             silence = silence + self._interval if beats == self._beats else 0.0
             standstill = standstill + self._interval if statuses == self._statuses else 0.0
             beats, statuses = self._beats, self._statuses
-            is_patient = any(status.state == _PATIENT for status in statuses)
+            states = {status.state for status in statuses}
+            if _FAILED in states and silence < _REPORT_SECONDS:
+                continue
             if silence >= self._timeout:
                 self._report_frozen()
-            elif standstill >= max(self._timeout, PATIENCE * is_patient) and silence < self._timeout / 2:
+            elif standstill >= max(self._timeout, PATIENCE * (_PATIENT in states)) and silence < self._timeout / 2:
                 self._report_stuck(statuses)
 
     def _report_frozen(self) -> None:

@@ -1,6 +1,8 @@
 """train.py's loop, data and run directory."""
 
+import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from distamp.config import load_config
 from distamp.data import ArraySource
 from distamp.data.pipeline import training_batches
 from distamp.data.sampler import Share
-from launching import TINY, metrics_of, summary_of, weights_of
+from launching import ROOT, TINY, metrics_of, summary_of, weights_of
 from user_code import SEEN
 
 WATCH = {"name": "user_code:Watch"}
@@ -122,3 +124,16 @@ def test_mistakes_in_the_users_code_are_named(train, override, message):
 def test_ranks_with_different_configs_are_refused(cluster, train):
     with pytest.raises(DistampError, match="rank 1 has another config"):
         train(*TINY, f"seed={cluster.rank}")
+
+
+def test_a_run_of_format_1_opens_whole(cluster, train, shared_path, capsys):
+    """On three ranks, as it was made, since it has batch norm."""
+    fixture = ROOT / "tests/fixtures/format-1"
+    cluster.on_rank_0(lambda: str(shutil.copytree(fixture, shared_path / "run", symlinks=True)))
+    saved = load_config(fixture / "config.yaml").model_dump(by_alias=True, exclude={"run_dir"})
+    train(eval_only=True, **saved)
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert cluster.rank > 0 or json.loads(capsys.readouterr().out)["eval"] == pytest.approx(
+        expected["at_stop"], rel=1e-4
+    )
+    assert summary_of(train(**saved))["eval"] == pytest.approx(expected["at_end"], rel=1e-4)

@@ -1,20 +1,18 @@
 """Stopping, resuming, and refusing to."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 
 from comparing import bits_of
 from distamp import DistampError
-from distamp.config import load_config
 from distamp.training import checkpoint_files
-from launching import ROOT, TINY, history_of, metrics_of, summary_of, weights_of
+from launching import TINY, history_of, metrics_of, summary_of, weights_of
 from mishaps import RECIPE, hook
 from user_code import SEEN
 
-SMALL = (*TINY, "model={name: mlp, hidden: [4]}", "log.every=1 steps", "checkpoint.every=2 steps")
+SMALL = (*TINY, "batch.global=24", "model={name: mlp, hidden: [4]}", "log.every=1 steps", "checkpoint.every=2 steps")
 WATCH = {"name": "user_code:Watch"}
 
 
@@ -31,7 +29,7 @@ def stopped_at(run_dir):
 def test_a_run_stopped_by_each_signal_ends_as_an_unbroken_one(cluster, train, more):
     tally = hook("Tally")
     unbroken = train(*RECIPE, *more, name="unbroken", hooks=[tally])
-    for step, rank, kind in [(3, 2, "SIGUSR1"), (7, 0, "SIGTERM"), (12, 1, "SIGINT")][: 1 if more else 3]:
+    for step, rank, kind in [(3, 1, "SIGUSR1"), (7, 0, "SIGTERM"), (12, 1, "SIGINT")][: 1 if more else 3]:
         run_dir = train(*RECIPE, *more, hooks=[tally, hook("Signal", step=step, rank=rank, kind=kind)])
         stop = stopped_at(run_dir)
         assert stop["reason"] == kind and stop["step"] in (step, step + 1)
@@ -163,18 +161,6 @@ def test_another_runs_weights_start_a_fine_tune(train):
             train(*SMALL, f"init_from={origin}", "model.hidden=[5]", name="wider")
 
 
-def test_a_run_of_format_1_opens_whole(cluster, train, shared_path, capsys):
-    fixture = ROOT / "tests/fixtures/format-1"
-    cluster.on_rank_0(lambda: str(shutil.copytree(fixture, shared_path / "run", symlinks=True)))
-    saved = load_config(fixture / "config.yaml").model_dump(by_alias=True, exclude={"run_dir"})
-    train(eval_only=True, **saved)
-    expected = json.loads((fixture / "expected.json").read_text())
-    assert cluster.rank > 0 or json.loads(capsys.readouterr().out)["eval"] == pytest.approx(
-        expected["at_stop"], rel=1e-4
-    )
-    assert summary_of(train(**saved))["eval"] == pytest.approx(expected["at_end"], rel=1e-4)
-
-
 def test_a_steadily_slow_rank_is_named(cluster, train, capsys):
-    train(*SMALL, hooks=[hook("Sleep", seconds=0.1, rank=2)])
-    assert cluster.rank > 0 or "warning: rank 2 on" in capsys.readouterr().out
+    train(*SMALL, hooks=[hook("Sleep", seconds=0.1, rank=1)])
+    assert cluster.rank > 0 or "warning: rank 1 on" in capsys.readouterr().out

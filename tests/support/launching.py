@@ -42,7 +42,7 @@ def started(command, cwd=ROOT, output=subprocess.PIPE, **extra_environment):
     finally:
         if process.poll() is None:
             kill_tree(process)
-        process.communicate()
+        process.wait()
 
 
 def kill_tree(process):
