@@ -20,11 +20,11 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "mlp": Workload("distamp.models.mlp:mlp", (28, 28, 1), 128, 300),
-    "cnn": Workload("distamp.models.cnn:cnn", (28, 28, 1), 64, 200),
-    "resnet20": Workload("distamp.models.resnet:resnet20", (32, 32, 3), 64, 30),
+    "mlp": Workload("distamp.models.mlp:mlp", (28, 28, 1), 128, 200),
+    "cnn": Workload("distamp.models.cnn:cnn", (28, 28, 1), 64, 150),
+    "resnet20": Workload("distamp.models.resnet:resnet20", (32, 32, 3), 64, 25),
     # Not distamp's models, and not tuned on: one whose step is all overhead, and one with 150 layers.
-    "tiny": Workload("workloads:tiny", (8, 8, 1), 32, 1500),
+    "tiny": Workload("workloads:tiny", (8, 8, 1), 32, 2500),
     "mobilenet": Workload("workloads:mobilenet", (64, 64, 3), 16, 25),
 }
 
