@@ -52,6 +52,12 @@ EDITS = (
         "} else {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
         "} else if (!fixed_values_.count(variable)) {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
     ),
+    # Python 3.12 has no distutils.
+    Edit(
+        "horovod/runner/js_run.py",
+        "from distutils.spawn import find_executable",
+        "from shutil import which as find_executable",
+    ),
     # Open MPI 5 wants two dashes; 4 takes either.
     Edit(
         "horovod/runner/mpi_run.py",
