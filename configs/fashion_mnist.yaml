@@ -1,3 +1,6 @@
+# horovodrun -np 2 python train.py configs/fashion_mnist.yaml
+# Over 93% on the full set, in six minutes on 2 cores in fp32 (docs/results.md).
+# It downloads 31 MB once. Without a network, add data.path=FOLDER_OF_THE_FOUR_FILES.
 data: {name: idx, dataset: fashion_mnist, augment: {flip: true, crop: 1}}
 task: {name: classification, label_smoothing: 0.1}
 model: {name: cnn, widths: [16, 32, 64], depth: 2, hidden: 0, dropout: 0.1}
