@@ -35,6 +35,8 @@ EDITS = (
     Edit("horovod/tensorflow/mpi_ops.cc", '#include "tensorflow/compiler/xla/stream_executor/stream.h"', ""),
     # From GCC 13 on, other standard headers no longer bring these two along.
     Edit("CMakeLists.txt", "-fPIC -Wall", "-fPIC -w -include cstdint -include stdexcept"),
+    # GCC 14 rejects an assignment to this member, even in a template that nothing uses.
+    Edit("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;", "size_type count_;"),
     # Debug information, and a copy of Gloo that nothing links to, only make the build slow.
     Edit("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
     Edit(
