@@ -49,4 +49,4 @@ def print_evaluation(run: Run, scores: dict[str, float] | None) -> None:
 
 
 def _say(text: str) -> None:
-    print(text, flush=True)
+    print(f"{text}\n", end="", flush=True)  # one write, or a launcher may split the line
