@@ -1,5 +1,6 @@
 """Rescales a recipe, written for one batch size, to the global batch that a job really has. Pure."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ class Plan:
     def total_examples(self) -> int:
         return self._examples_in(self.duration)
 
-    @property
+    @functools.cached_property  # the loop asks at every step
     def steps(self) -> int:
         return self.steps_done + max(math.ceil((self.total_examples - self.examples_done) / self.global_batch), 0)
 

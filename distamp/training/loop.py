@@ -36,14 +36,8 @@ class Loop:
         every: Mapping[str, Duration],
         keep: int,
     ) -> None:
-        self._job, self._run, self._step, self._evaluate, self._hooks, self._keep = (
-            job,
-            run,
-            step,
-            evaluate,
-            hooks,
-            keep,
-        )
+        self._job, self._run, self._step = job, run, step
+        self._evaluate, self._hooks, self._keep = evaluate, hooks, keep
         self._listeners = {event: [getattr(hook, event) for hook in hooks if hasattr(hook, event)] for event in EVENTS}
         self._periodic = {duty: Periodic(length, run) for duty, length in {"check": CHECK_EVERY, **every}.items()}
         self._pace = Pace(run)
