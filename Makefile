@@ -1,18 +1,22 @@
-# make train   set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
-# make test    set up, then run the tests
-# make lint    ruff and mypy
-# make setup   the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
+# make train        set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
+# make test         set up, then run the tests
+# make test-builds  installs from nothing, the Docker image and the CUDA build; slow, and needs the network
+# make lint         ruff and mypy
+# make setup        the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
 PYTHON ?= python3
 READY := .venv/ready$(if $(CUDA),-cuda)
 RUN := PATH="$$PWD/.venv/bin:$$PATH"
 
-.PHONY: train test lint setup
+.PHONY: train test test-builds lint setup
 
 train: $(READY)
-	$(RUN); horovodrun -np "$$(python -m distamp.cluster.hardware)" python train.py $(ARGS)
+	$(RUN); launch/local.sh $(ARGS)
 
 test: $(READY)
-	$(RUN); python -m pytest $(ARGS)
+	$(RUN); python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-builds: $(READY)
+	$(RUN); python -m pytest tests/builds $(ARGS)
 
 lint: $(READY)
 	$(RUN); ruff check . && ruff format --check . && mypy

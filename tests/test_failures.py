@@ -61,11 +61,11 @@ def test_too_few_gpus_and_no_nccl(tmp_path, gpus, message):
 
 
 def test_seats():
-    own_gpu_each = [Seat(host, gpu, 1, "fp16") for host in "ab" for gpu in "01"]
+    own_gpu_each = [Seat(host, gpu, 1, ["fp16"]) for host in "ab" for gpu in "01"]
     check_seats(own_gpu_each, has_nccl=True)
     check_seats(own_gpu_each[:1], has_nccl=False)
     with pytest.raises(DistampError, match="rank 4 on c has no GPU"):
-        check_seats([*own_gpu_each, Seat("c", None, 0, "fp32")], has_nccl=True)
+        check_seats([*own_gpu_each, Seat("c", None, 0, [])], has_nccl=True)
 
 
 @pytest.mark.parametrize(

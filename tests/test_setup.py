@@ -23,8 +23,8 @@ def test_the_lock_pins_every_dependency_within_its_bounds():
     assert all(re.fullmatch(r"[\w.-]+==[\w.]+", line) for line in lines)
     locked = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"]):
-        assert locked[canonicalize_name(requirement.name)] in requirement.specifier
+    for requirement in map(Requirement, project["dependencies"] + sum(project["optional-dependencies"].values(), [])):
+        assert requirement.name == "distamp" or locked[canonicalize_name(requirement.name)] in requirement.specifier
 
 
 def test_only_a_cuda_12_toolkit_is_taken(tmp_path, monkeypatch):

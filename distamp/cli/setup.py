@@ -30,7 +30,7 @@ def set_up(cuda: bool = False, rebuild: bool = False) -> None:
     # A GPU build stays one, also when this runs again on a login node.
     cuda = cuda or "+cuda." in installed or bool(driver_gpus())
     mpi = toolchain.find_mpi() or _install_open_mpi()
-    label = _build_label(mpi, cuda)
+    label = build_label(mpi, cuda)
     if rebuild or installed != f"{VERSION}+{label}":
         toolchain.require_compilers()
         settings = _prepare_cuda() if cuda else {}
@@ -40,7 +40,7 @@ def set_up(cuda: bool = False, rebuild: bool = False) -> None:
     print(f"Horovod {VERSION} works, with Gloo{', NCCL' * cuda} and the MPI in {mpi.parent}")
 
 
-def _build_label(mpi: Path, cuda: bool) -> str:
+def build_label(mpi: Path, cuda: bool) -> str:
     """A digest of all that the build depends on. It is kept in Horovod's version, to tell a stale build."""
     inputs = repr((EDITS, metadata.version("tensorflow"), str(mpi.parent.resolve())))
     return f"{'cuda' if cuda else 'cpu'}.h{hashlib.sha256(inputs.encode()).hexdigest()[:10]}"

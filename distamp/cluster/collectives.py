@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
+from distamp.cluster.devices import Seat
 from distamp.errors import DistampError
 
 HOST = "/CPU:0"
@@ -31,7 +32,8 @@ class Cluster:
     local_rank: int
     on_gpu: bool
     threads: int
-    fast_mode: str  # the precision that `auto` stands for
+    seat: Seat
+    fast_modes: Sequence[str]  # those that every rank gains from
     serial_numbers: Iterator[int] = field(default_factory=itertools.count, repr=False)  # for naming collectives
 
     gather = staticmethod(gather)

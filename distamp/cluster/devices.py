@@ -18,7 +18,8 @@ class Seat(NamedTuple):
     host: str
     gpu: str | None
     gpus_visible: int
-    fast_mode: str  # the precision that this hardware is fastest in
+    fast_modes: Sequence[str]  # the half-precision modes that this hardware gains from, the best first
+    description: str = "CPU"
 
 
 def take_seat(local_rank: int) -> Seat:
@@ -33,7 +34,7 @@ def take_seat(local_rank: int) -> Seat:
             f"(TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's reasons)\n{log.getvalue()}".strip()
         )
     if not usable:
-        return Seat(host, None, 0, "bf16" if hardware.cpu_has_bf16() else "fp32")
+        return Seat(host, None, 0, ["bf16"] * hardware.cpu_has_bf16())
 
     # A scheduler may show each task only its own GPUs, so the local rank can exceed their number.
     index = local_rank % len(usable)
@@ -42,9 +43,12 @@ def take_seat(local_rank: int) -> Seat:
         tf.config.experimental.set_memory_growth(usable[index], True)  # NCCL allocates outside TensorFlow
     except RuntimeError:
         raise DistampError("call distamp.init() before making any tensor, data set or model") from None
-    capability = tf.config.experimental.get_device_details(usable[index]).get("compute_capability", (0, 0))
+    details = tf.config.experimental.get_device_details(usable[index])
+    capability = tuple(details.get("compute_capability", (0, 0)))
     identity = f"{listed or os.environ.get('CUDA_VISIBLE_DEVICES')}[{index}]"
-    return Seat(host, identity, len(usable), "fp16" if capability >= (7, 0) else "fp32")
+    description = f"GPU {index}: {details.get('device_name')}, compute capability {capability[0]}.{capability[1]}"
+    fast_modes = ["fp16"] * (capability >= (7, 0)) + ["bf16"] * (capability >= (8, 0))
+    return Seat(host, identity, len(usable), fast_modes, description)
 
 
 def check_seats(seats: Sequence[Seat], *, has_nccl: bool) -> None:

@@ -1,11 +1,16 @@
 """What this machine has, found without TensorFlow. Run as a module, it prints a fitting rank count."""
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
+
+import psutil
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def driver_gpus() -> list[str]:
@@ -21,6 +26,28 @@ def driver_gpus() -> list[str]:
     entries = (by_index.get(entry.strip(), entry.strip()) for entry in visible.split(","))
     # CUDA reads the list up to the first entry that is no GPU, such as "-1".
     return list(itertools.takewhile(lambda entry: entry.startswith(("GPU-", "MIG-")), entries))
+
+
+def cores_near(gpu: str) -> set[int]:
+    """The cores of the socket that this GPU hangs on. None if the driver or the kernel does not say."""
+    query = ["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader", "-i", gpu]
+    address = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip().lower()
+    listing = PCI_DEVICES / address[-12:] / "local_cpulist"  # the driver gives the domain four more digits
+    spans = re.findall(r"(\d+)(?:-(\d+))?", listing.read_text()) if listing.is_file() else []
+    return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
+
+
+def bind(local_rank: int, local_size: int) -> None:
+    """Keeps this process on the cores near its GPU, or without one on its own part of the cores."""
+    allowed, gpus = os.sched_getaffinity(0), driver_gpus()
+    if gpus:
+        cores = cores_near(gpus[local_rank % len(gpus)]) & allowed
+    else:
+        share = max(len(allowed) // local_size, 1)
+        cores = set(sorted(allowed)[local_rank * share % len(allowed) :][:share])
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores or allowed)
 
 
 def cpu_has_bf16() -> bool:

@@ -44,7 +44,7 @@ def supervise(train: Callable[[Job], None], timeout: Duration, interruptions: In
     memory: dict[str, Any] = {}
     join: Callable[[], Cluster] = init
     while True:
-        with _deadline(max(seconds, JOIN_SECONDS)):
+        with deadline(max(seconds, JOIN_SECONDS)):
             cluster = join()
         if join is rejoin and cluster.rank == 0:
             print(f"the workers have changed; going on with {cluster.size}", flush=True)
@@ -68,7 +68,7 @@ def _means_a_lost_worker(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
+def deadline(seconds: float) -> Iterator[None]:
     """Prints the stacks and exits, even if MPI holds Python's lock."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
     try:

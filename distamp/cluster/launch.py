@@ -5,7 +5,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING
 
-from distamp.cluster import launcher, native_log
+from distamp.cluster import hardware, launcher, native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.errors import DistampError
 
@@ -39,33 +39,34 @@ def init() -> "Cluster":
     from distamp.cluster import devices
     from distamp.cluster.collectives import Cluster, gather
 
-    cores = os.sched_getaffinity(0)
-    if launcher.uses_gloo():
-        hvd.init()
-        cores_of_local_ranks = [cores] * hvd.local_size()  # Gloo's launcher binds nothing
-    else:
+    if not launcher.uses_gloo():
         # Importing it starts MPI, which then outlives Horovod and can abort the job.
         from mpi4py import MPI
-
-        hvd.init()
-        cores_of_local_ranks = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(cores)
+    hvd.init()
     if launcher.is_elastic():  # Horovod keeps these up to date for C alone
         os.environ.update(HOROVOD_RANK=str(hvd.rank()), HOROVOD_SIZE=str(hvd.size()))
     launcher.require_size(hvd.size())
 
+    if launcher.uses_gloo():
+        sharers = [os.sched_getaffinity(0)] * hvd.local_size()  # Gloo's launcher binds nothing
+    else:
+        if os.environ.get("DISTAMP_BIND") == "1":
+            hardware.bind(hvd.local_rank(), hvd.local_size())
+        sharers = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(os.sched_getaffinity(0))
+
     # Both come before the first tensor, which fixes TensorFlow's devices and pools.
     seat = devices.take_seat(hvd.local_rank())
-    threads = devices.share_cores(cores_of_local_ranks)
+    threads = devices.share_cores(sharers)
     seats = [devices.Seat(*other) for other in gather(seat)]
     devices.check_seats(seats, has_nccl=hvd.nccl_built())
-    fast_modes = {other.fast_mode for other in seats}
     return Cluster(
         rank=hvd.rank(),
         size=hvd.size(),
         local_rank=hvd.local_rank(),
         on_gpu=seat.gpu is not None,
         threads=threads,
-        fast_mode=seat.fast_mode if len(fast_modes) == 1 else "fp32",
+        seat=seat,
+        fast_modes=[mode for mode in seat.fast_modes if all(mode in other.fast_modes for other in seats)],
     )
 
 

@@ -1,6 +1,7 @@
 """Catches what TensorFlow's C++ side writes to stderr."""
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -29,6 +30,14 @@ def captured() -> Iterator[io.StringIO]:
 
 def import_tensorflow() -> None:
     """Without the notices that it prints on every rank before it has read TF_CPP_MIN_LOG_LEVEL."""
-    with captured() as log:
-        import tensorflow  # noqa: F401
+    if "tensorflow" in sys.modules:
+        return
+    # Its modules live for ever. Walking them slows the import by a fifth, and each later collection stalls all ranks.
+    gc.disable()
+    try:
+        with captured() as log:
+            import tensorflow  # noqa: F401
+        gc.freeze()
+    finally:
+        gc.enable()
     sys.stderr.write(_NOTICES.sub("", log.getvalue()))

@@ -1,6 +1,7 @@
 """The arguments of train.py."""
 
 import argparse
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -46,4 +47,6 @@ def parse_command_line(default_config: Path) -> Command:
     config = load_config(path, words)
     if arguments.eval_only and config.run_dir is None:
         parser.error("--eval-only needs a run: pass its config.yaml, or run_dir=")
+    if config.run_dir is None:  # a job script names the run that its restarts go on with
+        config = config.model_copy(update={"run_dir": os.environ.get("DISTAMP_RUN_DIR") or None})
     return Command(config, path.stem, arguments.dry_run, arguments.ranks or 1, arguments.eval_only)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 from distamp.config import yaml_dialect
@@ -36,6 +38,9 @@ class Results:
 
     def on_stop(self, run: Run, record: dict[str, Any]) -> None:
         files.write_text(run.directory / files.STOPPED, files.to_json(record, 2))
+        if marker := os.environ.get("DISTAMP_STOP_FILE"):  # for a job script, which does not know the run directory
+            with files.writing(Path(marker)):
+                Path(marker).write_text(record["reason"])
 
     def on_end(self, run: Run, record: dict[str, Any]) -> None:
         if (run.directory / files.SUMMARY).exists():

@@ -24,7 +24,7 @@ class Precision:
 def set_precision(mode: str = "auto") -> str:
     """Sets the mode of the layers made from here on, and returns it. `auto` is the hardware's fastest."""
     if mode == "auto":
-        mode = init().fast_mode
+        mode = next(iter(init().fast_modes), "fp32")
     if mode not in _POLICIES:
         raise DistampError(f"{mode!r} is no precision mode; {suggest(mode, ['auto', *_POLICIES])}")
     keras.config.set_dtype_policy(_POLICIES[mode])

@@ -1,0 +1,89 @@
+"""Whether the packages and MPIs of this environment fit together, found without joining a job."""
+
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from distamp.cli import toolchain
+from distamp.cli.horovod_edits import VERSION
+from distamp.cli.setup import build_label
+from distamp.cluster.hardware import driver_gpus
+
+_SHOWN = ("distamp", "tensorflow", "keras", "numpy", "horovod", "mpi4py")
+_ASK_MPI4PY = (
+    "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
+    "print(MPI.Get_library_version(), open('/proc/self/maps').read())"
+)
+
+
+class Installation:
+    """`facts` are for people to read, and each of the `problems` comes with its mend."""
+
+    def __init__(self) -> None:
+        self.facts: dict[str, str] = {"python": sys.version.split()[0]}
+        self.problems: list[str] = []
+        self._check_versions()
+        if _version("horovod"):
+            self._check_libraries()
+        else:
+            self.problems.append("Horovod is not installed; run `distamp setup`")
+
+    def _check_versions(self) -> None:
+        self.facts |= {name: _version(name) or "missing" for name in _SHOWN}
+        for needed in map(Requirement, metadata.requires("distamp") or []):
+            found = _version(needed.name)
+            if not needed.marker and not (found and needed.specifier.contains(found, prereleases=True)):
+                self.problems.append(f"{needed.name} is {found or 'missing'}; run `pip install '{needed}'`")
+
+    def _check_libraries(self) -> None:
+        extension = next((f.locate() for f in metadata.files("horovod") or [] if f.match("tensorflow/mpi_lib*.so")), "")
+        linked = _output("ldd", str(extension))
+        of_horovod, nccl = _library("libmpi", linked), _library("libnccl", linked)
+        answer = _output(sys.executable, "-c", _ASK_MPI4PY)
+        of_mpi4py = _library("libmpi", answer)
+        mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=toolchain.search_path())
+        library_release, launcher_release = _release(answer), _release(_output(mpirun, "--version") if mpirun else "")
+        self.facts |= {
+            "Horovod's MPI": str(of_horovod or "not found"),
+            "mpi4py's MPI": f"{of_mpi4py}, {library_release}" if of_mpi4py else "not found",
+            "mpirun": f"{mpirun}, {launcher_release}" if mpirun else "not found",
+            "NCCL": str(nccl or ("not found" if "libnccl" in linked else "not built in")),
+        }
+
+        load_it = "load the MPI module that `distamp setup` ran with, or run that again"
+        if not (of_horovod and of_mpi4py):
+            self.problems.append(f"{'mpi4py' if of_horovod else 'Horovod'} finds no MPI library; {load_it}")
+        elif of_horovod != of_mpi4py:
+            self.problems.append(f"Horovod and mpi4py load different MPIs; set MPI4PY_LIBMPI={of_horovod}")
+        elif mpirun and launcher_release != library_release:
+            self.problems.append(f"mpirun is {launcher_release}, but the library is {library_release}; {load_it}")
+        if not nccl and ("libnccl" in linked or driver_gpus()):
+            self.problems.append("Horovod has no NCCL to join GPUs with; run `distamp setup --cuda --rebuild`")
+        installed, mpi = _version("horovod"), toolchain.find_mpi()
+        # A compute node may have no compiler to tell by.
+        if mpi and _version("tensorflow") and installed != f"{VERSION}+{build_label(mpi, '+cuda.' in installed)}":
+            self.problems.append("Horovod was built for another TensorFlow, MPI or distamp; run `distamp setup`")
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "")
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
+
+
+def _library(name: str, listing: str) -> Path | None:
+    """Its real path, from the output of ldd or a process's memory map."""
+    found = re.search(rf" (/.*/{name}(ch)?\.so[.\d]*)", listing)
+    return Path(found[1]).resolve() if found else None
+
+
+def _release(banner: str) -> str:
+    found = re.search(r"(Open MPI|MPICH|HYDRA)\D{1,80}(\d+\.\d+\.\d+)", banner)
+    return f"{found[1].replace('HYDRA', 'MPICH')} {found[2]}" if found else "an unknown MPI"

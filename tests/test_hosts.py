@@ -1,0 +1,64 @@
+"""Two hosts over ssh."""
+
+import json
+import os
+
+import pytest
+
+import clusters
+from launching import TINY, TRAIN, python, succeed, summary_of
+from projects import AWKWARD, echoing_project, project_in, take_echoes
+
+pytestmark = pytest.mark.xdist_group("hosts")
+
+
+@pytest.fixture(scope="module")
+def inside(tmp_path_factory):
+    with clusters.two_hosts(tmp_path_factory.mktemp("hosts")) as command:
+        yield command
+
+
+def test_both_launchers_train_and_the_fp16_wire_halves_the_bytes(inside, tmp_path):
+    project, steps, parameters = project_in(tmp_path), 12, 192 * 4096 + 4096 + 4096 * 10 + 10
+    recipe = (*TINY, "model={name: mlp, hidden: [4096]}", f"train.duration={2 * steps} steps")
+
+    def sent_by_host_a():
+        (link,) = json.loads(succeed(inside(project, "ip", "-json", "-stats", "link", "show", "eth0")))
+        return link["stats64"]["tx"]["bytes"]
+
+    launchers = {
+        "fp32": ["launch/mpi.sh", "-H", "a:1,b:1", "--interface", "eth0", "--bind"],
+        "fp16": python(TRAIN, ranks=2, launcher=["-H", "a:1,b:1"]),
+    }
+    sent = {}
+    for wire, launcher in launchers.items():
+        before = sent_by_host_a()
+        succeed(inside(project, *launcher, *recipe, "precision.mode=fp32", f"precision.wire={wire}", f"run_dir={wire}"))
+        sent[wire] = sent_by_host_a() - before
+    assert sent["fp32"] == pytest.approx(4 * parameters * steps, rel=0.1)
+    assert sent["fp16"] / sent["fp32"] == pytest.approx(0.5, abs=0.04)
+    full, half = (summary_of(project / wire) for wire in launchers)
+    assert full["world_size"] == half["world_size"] == 2
+    assert half["eval"]["loss"] == pytest.approx(full["eval"]["loss"], rel=0.01)
+
+
+def test_mpi_sh_brings_arguments_and_variables_to_the_other_host(inside, tmp_path):
+    project = echoing_project(tmp_path)
+    (project / "my hosts").write_bytes(
+        b"\xef\xbb\xbf# as saved on Windows\r\na slots=1 max_slots=9\r\n\r\nb\r\nb # two"
+    )
+    settings = {"NCCL_DEBUG": "WARN", "HOROVOD_CYCLE_TIME": "3", "MY_OWN": "a 'b' $c"}
+    succeed(inside(project, "launch/mpi.sh", "-f", "my hosts", "-i", "eth0", *AWKWARD), HOSTNAME="a", **settings)
+    echoes = take_echoes(project)
+    assert sorted(echo["host"] for echo in echoes) == ["a", "b", "b"]
+    for echo in echoes:
+        assert echo["arguments"] == AWKWARD
+        assert echo["environment"].items() >= {**settings, "NCCL_SOCKET_IFNAME": "eth0"}.items()
+        assert echo["environment"].get("HOSTNAME", echo["host"]) == echo["host"]
+        assert echo["cores"] == len(os.sched_getaffinity(0))
+
+
+def test_the_doctor_examines_both_hosts(inside, tmp_path):
+    output = succeed(inside(tmp_path, "horovodrun", "-np", 2, "-H", "a:1,b:1", "distamp", "doctor"))
+    assert " a, CPU" in output and " b, CPU" in output and output.count("Gbit/s") == 4
+    assert output.count("no problems found") == 1
