@@ -38,7 +38,7 @@ def plan_for(config: Config, data: DataSet, ranks: int) -> Plan:
 def train(job: Job, command: Command, data: DataSet) -> None:
     # These load TensorFlow, which a config error or a dry run should not have to wait for.
     from distamp import hooks, models, tasks, training
-    from distamp.data.pipeline import Share, evaluation_batches, training_batches
+    from distamp.data.pipeline import Feed, Share
     from distamp.optim.optimizers import build_optimizer
     from distamp.optim.schedules import build_schedule
     from distamp.precision.modes import configure_precision
@@ -51,6 +51,8 @@ def train(job: Job, command: Command, data: DataSet) -> None:
     # The model: plain Keras, with fp32 weights and half-precision arithmetic.
     precision = configure_precision(config.precision)
     model = models.build_model(config.model, data.input_shape, data.num_outputs, seed=config.seed)
+    if config.train.sync_batch_norm:
+        models.synchronize_batch_norm(model)
     objective = training.Objective(model, tasks.build_task(config.task), config.data.augment)
 
     # The optimizer and the step: scale the loss, average the gradients, then update or skip.
@@ -73,16 +75,16 @@ def train(job: Job, command: Command, data: DataSet) -> None:
     storage.restore(run, step, listeners, precision=str(precision), init_from=config.init_from)
 
     # The data: each rank reads its own slice of every global batch, ahead of time and onto its device.
-    share = Share(cluster.rank, cluster.size, plan.per_rank)
-    evaluate = training.Evaluation(job, objective, evaluation_batches(data.test, share, device=cluster.device), step)
+    feed = Feed(
+        data, config.data.augment, Share(cluster.rank, cluster.size, plan.per_rank), cluster.device, cluster.threads
+    )
+    evaluate = training.Evaluation(job, objective, feed.evaluation(), step)
     job.watchdog.expect_progress()
     if command.eval_only:
         hooks.print_evaluation(run, evaluate())
         return
     remaining = (plan.steps - run.step) * plan.accumulate
-    batches = training_batches(
-        data.train, share, seed=config.seed, start=run.progress.examples, batches=remaining, device=cluster.device
-    )
+    batches = feed.training(seed=config.seed, start=run.progress.examples, batches=remaining)
 
     every = {"log": config.log.every, "eval": config.eval.every, "checkpoint": config.checkpoint.every}
     training.Loop(job, run, step, evaluate, listeners, every=every, keep=config.checkpoint.keep).train(batches)

@@ -1,33 +1,16 @@
 """Each fast path against the plain one, and the models."""
 
-import itertools
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from distamp.config.schema import Augment
-from distamp.data.augment import augment
 from distamp.models import BUILT_INS
 from distamp.optim import optimizers
 from distamp.optim.kernels import use_fused_kernel
 from distamp.training.fused_layers import fused_layers
 
 RANDOM = np.random.RandomState(0)
-
-
-@pytest.mark.parametrize("xla", [False, True])
-@pytest.mark.parametrize(("flip", "crop"), [(True, 0), (False, 2), (True, 2)])
-def test_crop_and_flip(flip, crop, xla):
-    side = 2 * crop + 1
-    choices = list(itertools.product(range(side), range(side), (0, 1)))
-    images = RANDOM.randint(1, 256, size=(len(choices), 5, 7, 3), dtype=np.uint8)
-    draws = ((np.array(choices) + 0.999) / [side, side, 2]).astype(np.float32)
-    found = tf.function(lambda x, d: augment(x, d, Augment(flip=flip, crop=crop)), jit_compile=xla)(images, draws)
-    for image, result, (top, left, upright) in zip(images, found.numpy(), choices, strict=True):
-        expected = np.pad(image, [(crop, crop), (crop, crop), (0, 0)])[top : top + 5, left : left + 7]
-        np.testing.assert_array_equal(result, expected[:, ::-1] if flip and not upright else expected)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,17 @@ from launching import python, succeed
 
 @pytest.mark.parametrize(
     ("module", "ranks"),
-    [("agreement", 1), ("agreement", 3), ("overflow", 3), ("loop", 3), ("resume", 2), ("library", 3), ("graph", 2)],
+    [
+        ("agreement", 1),
+        ("agreement", 3),
+        ("overflow", 3),
+        ("loop", 3),
+        ("resume", 2),
+        ("library", 3),
+        ("graph", 2),
+        ("recipes", 2),
+        ("half_precision", 1),
+    ],
 )
 def test_on_ranks(module, ranks):
     # -x, because ranks that went on after a failure on one would be out of step.

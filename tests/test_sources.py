@@ -2,8 +2,6 @@ import concurrent.futures
 import functools
 import gzip
 import hashlib
-import http.server
-import threading
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from distamp import DistampError
 from distamp.data import idx
 from distamp.data.npz import load_npz
+from stand_ins import serving
 
 IMAGES = np.random.RandomState(0).randint(256, size=(6, 4, 5), dtype=np.uint8)
 LABELS = np.array([0, 1, 2, 2, 1, 0], np.uint8)
@@ -129,21 +128,11 @@ def test_a_file_that_is_no_archive(tmp_path):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """A loopback server of the four files, which stand in for Fashion-MNIST's."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(idx, "FASHION_MNIST", {n: hashlib.sha256(c).hexdigest() for n, c in IDX_FILES.items()})
     for name, content in IDX_FILES.items():
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
-    requests = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append(self.path)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield functools.partial(idx.load_idx, None, "fashion_mnist", f"http://127.0.0.1:{server.server_port}"), requests
-        server.shutdown()
+    with serving(tmp_path, monkeypatch) as (url, requests):
+        yield functools.partial(idx.load_idx, None, "fashion_mnist", url), requests
 
 
 def test_many_readers_download_once(mirror):

@@ -4,6 +4,7 @@ import re
 import textwrap
 
 from launching import ROOT, TINY, TRAIN, metrics_of, python, succeed, summary_of, weights_of
+from pictures import write_folder
 
 
 def test_the_quickstart_learns_and_8_ranks_land_near_1(tmp_path):
@@ -49,20 +50,20 @@ def test_the_manuals_library_examples(tmp_path):
     assert len(accuracies) == 2 and min(map(float, accuracies)) > 0.75
 
 
-def test_batches_arrive_on_the_device():
+def test_batches_arrive_on_the_device(tmp_path):
     script = """
         import numpy, tensorflow as tf
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-        from distamp.data import ArraySource
-        from distamp.data.pipeline import Share, evaluation_batches, training_batches
-        source, share = ArraySource(numpy.zeros((9, 2, 2, 1), "uint8"), numpy.arange(9)), Share(0, 1, 4)
-        for batches in (
-            training_batches(source, share, seed=0, batches=3, device="/CPU:1"),
-            evaluation_batches(source, share, device="/CPU:1"),
-        ):
-            for batch in batches:
+        from distamp.config.schema import Augment
+        from distamp.data import ArraySource, DataSet
+        from distamp.data.image_folder import load_image_folder
+        from distamp.data.pipeline import Feed, Share
+        source = ArraySource(numpy.zeros((9, 2, 2, 1), "uint8"), numpy.arange(9))
+        for data in (DataSet(source, source, 9), load_image_folder(".", size=4)):
+            feed = Feed(data, Augment(), Share(0, 1, 5), "/CPU:1")
+            for batch in (*feed.training(seed=0, batches=1), *feed.evaluation()):
                 print("arrived", batch[0].dtype.name, *(part.backing_device[-5:] for part in batch))
     """
-    output = succeed(python("-c", textwrap.dedent(script)))
+    output = succeed(python("-c", textwrap.dedent(script)), cwd=write_folder(tmp_path))
     assert re.findall("arrived (.*)", output) == ["uint8 CPU:1 CPU:1 CPU:1"] * 6

@@ -26,6 +26,11 @@ def main() -> None:
 
     command("doctor", "examine", "check this machine, or under a launcher a whole cluster")
 
+    pack = command("pack", "pack", "turn an image folder into TFRecord files")
+    pack.add_argument("folder", type=Path, metavar="IMAGE_FOLDER")
+    pack.add_argument("out", type=Path, metavar="OUT")
+    pack.add_argument("--shard-size", type=int, default=2000, metavar="N", help="images in a file (default: 2000)")
+
     arguments = vars(parser.parse_args())
     try:
         pkgutil.resolve_name(arguments.pop("function"))(**arguments)

@@ -42,6 +42,7 @@ class Watchdog:
         self._state = _PATIENT
         self._statuses = [_Status(0, _PATIENT)] * cluster.size
         self._beats = 0
+        self._compiled: set[str] = set()
         self._leaving, self._left = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
@@ -65,6 +66,14 @@ class Watchdog:
     def arrive(self) -> None:
         """Call it on every rank just before each wait for the others."""
         self._arrivals += 1
+
+    def doing(self, work: str) -> contextlib.AbstractContextManager[None]:
+        """For work that is repeated, and that compiles the first time."""
+        if work in self._compiled:
+            self.arrive()
+            return contextlib.nullcontext()
+        self._compiled.add(work)
+        return self.patiently()
 
     @contextlib.contextmanager
     def patiently(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import pydantic
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from distamp.config.durations import SECONDS, Duration, parse_duration
 from distamp.errors import suggest
@@ -20,18 +20,26 @@ def _no_switch(value: object) -> object:
     return value
 
 
+def _relative(pattern: str) -> str:
+    if pattern.startswith("/"):
+        raise ValueError("should be relative to data.path")
+    return pattern
+
+
 def _duration(*units: str, allow_zero: bool = False) -> PlainValidator:
     return PlainValidator(partial(parse_duration, units=units, allow_zero=allow_zero))
 
 
 Whole = Annotated[int, BeforeValidator(_no_switch), Field(ge=0, lt=2**32)]
 Count = Annotated[Whole, Field(ge=1)]
-Number = Annotated[float, BeforeValidator(_no_switch), Field(ge=0, allow_inf_nan=False)]
+Finite = Annotated[float, BeforeValidator(_no_switch), Field(allow_inf_nan=False)]
+Number = Annotated[Finite, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 BelowOne = Annotated[Number, Field(lt=1)]
 UpToOne = Annotated[Number, Field(le=1)]
 # A job's number is a fine name for a folder.
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+Pattern = Annotated[Text, AfterValidator(_relative)]
 
 Length = Annotated[Duration, _duration("epochs", "steps"), PlainSerializer(str)]
 Point = Annotated[Duration, _duration("epochs", "steps", "%", allow_zero=True), PlainSerializer(str)]

@@ -12,7 +12,7 @@ from distamp.errors import DistampError, suggest
 
 def construct(section: str, name: str, built_ins: Mapping[str, Any], /, *arguments: Any, **options: Any) -> Any:
     """Calls the built-in `name`, or what its import path leads to, after checking the options against it."""
-    target = built_ins.get(name) or _import(section, name)
+    target = built_ins.get(name) or resolve(section, name)
     signature = inspect.signature(target)
     try:
         signature.bind(*arguments, **options)
@@ -27,7 +27,7 @@ def construct(section: str, name: str, built_ins: Mapping[str, Any], /, *argumen
     return target(*arguments, **options)
 
 
-def _import(section: str, name: str) -> Callable[..., Any]:
+def resolve(section: str, name: str) -> Callable[..., Any]:
     # Python looks beside train.py; people also keep their modules where they start it.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

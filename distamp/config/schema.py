@@ -9,11 +9,13 @@ from distamp.config.fields import (
     BelowOne,
     Choice,
     Count,
+    Finite,
     Imported,
     Interval,
     Length,
     Named,
     Number,
+    Pattern,
     Point,
     Positive,
     Section,
@@ -33,16 +35,52 @@ class Classification(Named):
     label_smoothing: BelowOne = 0.0
 
 
+Channels = Annotated[list[Finite], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
+
+
+class Normalize(Section):
+    mean: Channels = [0.485, 0.456, 0.406]  # ImageNet's
+    std: Channels = [0.229, 0.224, 0.225]
+
+    @pydantic.field_validator("std")
+    @classmethod
+    def _divides(cls, values: list[float]) -> list[float]:
+        if min(values) <= 0:
+            raise ValueError("should be above zero")
+        return values
+
+
+_USUAL = {
+    "crop": 4,
+    "cutout": 8,
+    "resized_crop": 0.08,
+    "center_crop": 0.875,
+    "mixup": 0.2,
+    "cutmix": 1,
+    "normalize": {},
+}
+
+
 class Augment(Section):
     flip: bool = False
     crop: Whole = 0  # the padding around the image that a crop of its own size may take in
+    cutout: Whole = 0  # the square's side
+    resized_crop: UpToOne = 0.0  # the smallest share of the area
+    center_crop: Annotated[UpToOne, Field(gt=0)] | None = None  # of the shorter side
+    mixup: Number = 0.0  # alpha
+    cutmix: Number = 0.0
+    normalize: Normalize | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_names(cls, values: Any) -> Any:
+        """A name alone, or `true`, stands for the usual value, and `false` for none."""
         if isinstance(values, list):
-            return {str(name): 4 if name == "crop" else True for name in values}
-        return values or {}
+            values = {str(name): True for name in values}
+        if not isinstance(values, dict):
+            return values or {}
+        kept = {key: value for key, value in values.items() if value is not False or key not in _USUAL}
+        return {key: _USUAL.get(key, True) if value is True else value for key, value in kept.items()}
 
 
 class Data(Named):
@@ -63,7 +101,7 @@ class Npz(Data):
 
 
 class Idx(Data):
-    dataset: Literal["fashion_mnist", "fashion_mnist_sample"] | None = None
+    dataset: Literal["mnist", "fashion_mnist", "fashion_mnist_sample"] | None = None
     path: Text | None = None
     mirror: Text | None = None
     classes: Count | None = None
@@ -73,6 +111,44 @@ class Idx(Data):
         if not (self.path or self.dataset):
             raise ValueError("needs a path (the folder of the four files) or a dataset")
         return self
+
+
+class Cifar(Data):
+    dataset: Literal["cifar10", "cifar100"] = "cifar10"
+    path: Text | None = None
+    mirror: Text | None = None
+
+
+Side = Annotated[Count, Field(le=8192)]
+TestShare = Annotated[BelowOne, Field(gt=0)]
+
+
+class ImageFolder(Data):
+    path: Text
+    size: Side = 224
+    test_share: TestShare = 0.1
+    split_seed: Whole = 0
+
+
+class Tfrecord(Data):
+    path: Text
+    size: Side = 224
+    classes: Count | None = None
+    label_offset: Whole | None = None
+    image_key: Text = "image/encoded"
+    label_key: Text = "image/class/label"
+    train_files: Pattern | None = None
+    test_files: Pattern | None = None
+    shuffle_block: Count = 1
+
+
+class TextData(Data):
+    path: Text
+    context: Count = 256
+    test_path: Text | None = None
+    test_share: TestShare = 0.1
+    vocabulary: Annotated[Count, Field(ge=2)] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
 
 
 class ImportedData(Data, Imported):
@@ -91,6 +167,25 @@ class Mlp(Named):
     dropout: BelowOne = 0.0
 
 
+class AlexNet(Named):
+    dropout: BelowOne = 0.5
+
+
+class GoogLeNet(Named):
+    dropout: BelowOne = 0.4
+
+
+class Gpt(Named):
+    depth: Count = 12
+    width: Count = 768
+    heads: Count = 12
+    dropout: BelowOne = 0.0
+
+
+def is_application(model_name: str) -> bool:
+    return model_name.startswith(("keras.applications:", "keras.applications."))
+
+
 class Batch(Section):
     per_rank: Count = 64
     accumulate: Count = 1
@@ -103,6 +198,7 @@ class Train(Section):
     xla: bool | None = None  # None: on GPUs
     eager: bool = False
     ema: BelowOne | None = None
+    sync_batch_norm: bool = False
 
     @pydantic.field_validator("xla", mode="before")
     @classmethod
@@ -209,9 +305,30 @@ class Cluster(Section):
 
 
 CHOICES = {
-    "task": Choice({"classification": Classification}),
-    "data": Choice({"npz": Npz, "idx": Idx, "synthetic": Synthetic}, ImportedData),
-    "model": Choice({"cnn": Cnn, "mlp": Mlp, "resnet20": Named}),
+    "task": Choice({"classification": Classification, "language_model": Classification}),
+    "data": Choice(
+        {
+            "npz": Npz,
+            "idx": Idx,
+            "cifar": Cifar,
+            "image_folder": ImageFolder,
+            "tfrecord": Tfrecord,
+            "text": TextData,
+            "synthetic": Synthetic,
+        },
+        ImportedData,
+    ),
+    "model": Choice(
+        {
+            "cnn": Cnn,
+            "mlp": Mlp,
+            "resnet20": Named,
+            "resnet50": Named,
+            "alexnet": AlexNet,
+            "googlenet": GoogLeNet,
+            "gpt": Gpt,
+        }
+    ),
     "optimizer": Choice({"sgd": Sgd, "adamw": AdamW, "lars": Lars, "lamb": Lamb}, ImportedOptimizer),
     "schedule": Choice(
         {
@@ -243,3 +360,10 @@ class Config(Section):
     log: Log = _default({})
     cluster: Cluster = _default({})
     hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(Choice({}))]] = []
+
+    @pydantic.field_validator("model")
+    @classmethod
+    def _normalized_once(cls, model: Named, known: pydantic.ValidationInfo) -> Named:
+        if is_application(model.name) and "data" in known.data and known.data["data"].augment.normalize:
+            raise ValueError("scales its inputs as its weights expect; set data.augment.normalize=false")
+        return model

@@ -1,33 +1,30 @@
-"""Fetches a public data set once, however many ranks ask at the same time."""
+"""Fetches a public data set once, and checks it."""
 
-import fcntl
 import gzip
 import hashlib
 import http.client
-import os
 import urllib.request
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from distamp.data.cache import cache_folder, exclusively, whole_or_absent
 from distamp.errors import DistampError
 
 MAX_BYTES = 200_000_000
 TIMEOUT_SECONDS = 30
 
 
-def fetch_gzipped(name: str, url: str, checksums: Mapping[str, str]) -> Path:
-    """The cache folder that holds each file, unpacked from `url`/file.gz. Only checked files get their name."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distamp", name)
+def fetch(name: str, url: str, checksums: Mapping[str, str], *, gunzip: bool = False) -> Path:
+    """The cache folder that holds each file from `url`. With `gunzip`, it is served as file.gz and kept unpacked."""
+    folder = cache_folder(name)
     if all((folder / file).exists() for file in checksums):
         return folder
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with exclusively(folder / "download"):
             for file, checksum in checksums.items():
                 if not (folder / file).exists():
-                    _fetch(f"{url.rstrip('/')}/{file}.gz", checksum, folder / file)
+                    _fetch(f"{url.rstrip('/')}/{file}{'.gz' * gunzip}", checksum, folder / file, gunzip)
     except (OSError, EOFError, ValueError, zlib.error, http.client.HTTPException) as error:
         raise DistampError(
             f"cannot download {name} from {url} to {folder}: {error}; "
@@ -36,11 +33,10 @@ def fetch_gzipped(name: str, url: str, checksums: Mapping[str, str]) -> Path:
     return folder
 
 
-def _fetch(url: str, checksum: str, path: Path) -> None:
+def _fetch(url: str, checksum: str, path: Path, gunzip: bool) -> None:
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-        content = gzip.GzipFile(fileobj=response).read(MAX_BYTES)
+        content = (gzip.GzipFile(fileobj=response) if gunzip else response).read(MAX_BYTES)
     if hashlib.sha256(content).hexdigest() != checksum:
         raise ValueError(f"{path.name} has the wrong checksum")
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    with whole_or_absent(path) as file:
+        file.write(content)

@@ -1,5 +1,6 @@
 """The four IDX files of MNIST and its relatives, plain or gzipped."""
 
+import dataclasses
 import gzip
 import math
 import zlib
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distamp.data.download import fetch_gzipped
+from distamp.data.download import fetch
 from distamp.data.labelled import Stored, labelled_data_set
 from distamp.data.source import DataSet
 from distamp.errors import DistampError
@@ -21,7 +22,15 @@ FASHION_MNIST = {
     "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
-FILES = tuple(FASHION_MNIST)
+MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist"
+MNIST = {
+    "train-images-idx3-ubyte": "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+    "train-labels-idx1-ubyte": "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+    "t10k-images-idx3-ubyte": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+    "t10k-labels-idx1-ubyte": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+}
+FILES = tuple(MNIST)
+GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 _BEST_COMPRESSION = 1032  # deflate can do no better
 
 
@@ -31,11 +40,15 @@ def load_idx(
     if path:
         folder = Path(path).expanduser()
     elif dataset == "fashion_mnist":
-        folder = fetch_gzipped("fashion_mnist", mirror or FASHION_MNIST_URL, FASHION_MNIST)
+        folder = fetch(dataset, mirror or FASHION_MNIST_URL, FASHION_MNIST, gunzip=True)
+    elif dataset == "mnist":
+        folder = fetch(dataset, mirror or MNIST_URL, MNIST, gunzip=True)
     else:
         folder = SAMPLE
     x_train, y_train, x_test, y_test = (read_idx(folder, name) for name in FILES)
-    return labelled_data_set((x_train, y_train), (x_test, y_test), classes)
+    data = labelled_data_set((x_train, y_train), (x_test, y_test), classes)
+    is_fashion = folder == SAMPLE or dataset == "fashion_mnist"
+    return dataclasses.replace(data, class_names=GARMENTS) if is_fashion and data.num_outputs == 10 else data
 
 
 def read_idx(folder: Path, name: str) -> Stored:

@@ -5,6 +5,7 @@ always full, every example counts once an epoch, and the rank count changes noth
 """
 
 import functools
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,26 +28,45 @@ class Share:
 
 
 class Sampler:
-    def __init__(self, examples: int, seed: int) -> None:
-        self._examples = examples
-        self._seed = seed
-        # RandomState, since NumPy promises never to change its streams.
-        self._permutation = functools.lru_cache(maxsize=1)(
-            lambda epoch: np.random.RandomState([seed, epoch]).permutation(examples)
-        )
+    """With a `block` above 1, runs of that many neighbours stay together, and so are read without a seek."""
+
+    def __init__(self, examples: int, seed: int, block: int = 1) -> None:
+        self._examples, self._seed, self._block = examples, seed, min(block, examples)
+        # Two, since readers that work ahead are in different epochs for a moment.
+        self._permutation = functools.lru_cache(maxsize=2)(self._shuffle)
+        self._shuffling = threading.Lock()
 
     def indices(self, positions: Array) -> Array:
         """The examples at `positions`, which ascend."""
         epochs, offsets = np.divmod(positions.ravel(), self._examples)
         distinct, starts = np.unique(epochs, return_index=True)
         parts = zip(distinct.tolist(), np.split(offsets, starts[1:]), strict=True)
-        return np.concatenate([self._permutation(epoch)[part] for epoch, part in parts]).reshape(positions.shape)
+        with self._shuffling:
+            chosen = [self._permutation(epoch)[part] for epoch, part in parts]
+        return np.concatenate(chosen, dtype=np.int64).reshape(positions.shape)
 
-    def uniform(self, positions: Array, draws: int) -> Array:
-        """`draws` numbers in [0, 1) for each position, along a last axis, for its augmentation."""
-        keys = _scramble(positions.astype(np.uint64) + _scramble(np.array([self._seed + 1], np.uint64)))
-        bits = _scramble(keys[..., np.newaxis] + np.arange(draws, dtype=np.uint64))
-        return (bits >> np.uint64(40)).astype(np.float32) / 2**24
+    def seeds(self, positions: Array) -> Array:
+        """64 random bits for each position."""
+        return _scramble(positions.astype(np.uint64) + _scramble(np.array([self._seed + 1], np.uint64)))
+
+    def _shuffle(self, epoch: int) -> Array:
+        random = np.random.RandomState([self._seed, epoch])  # NumPy promises never to change this class's streams
+        dtype = np.min_scalar_type(self._examples + 2 * self._block)
+        order = np.arange(0, self._examples, self._block, dtype=dtype)
+        random.shuffle(order)
+        if self._block == 1:
+            return order
+        order = (order[:, np.newaxis] + np.arange(self._block, dtype=dtype)).ravel()
+        order = order[order < self._examples]
+        # The blocks begin elsewhere in each epoch, so that an example's company changes.
+        order += random.randint(self._block)
+        return np.remainder(order, self._examples, out=order)
+
+
+def uniform(seeds: Array, draws: int, first: int = 0) -> Array:
+    """Numbers in [0, 1), `draws` of them for each seed, along a last axis."""
+    bits = _scramble(seeds[..., np.newaxis] + np.arange(first, first + draws, dtype=np.uint64))
+    return (bits >> np.uint64(40)).astype(np.float32) / 2**24
 
 
 def _scramble(bits: Array) -> Array:

@@ -119,11 +119,6 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         `averaged` and `summed` are further variables that a forward pass adds to.
         """
         cluster, layers = init(), inspection.all_layers(models)
-        for layer in layers:
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized and cluster.size > 1:
-                raise DistampError(
-                    f"{layer.name} has synchronized=True, which Keras ignores outside tf.distribute; remove it"
-                )
         self._build(variables, models)
         replicas.make_equal(cluster, self._replicated(models))
         inspection.separate_random_streams(inspection.random_states(layers), cluster.rank)
@@ -230,13 +225,20 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
     def _join_foreign_loop(self, variables: Sequence[keras.Variable]) -> Update:
         owners = inspection.find_owners(variables)
         layers = inspection.all_layers(owners)
-        for layer in layers if inspection.computes_in_fp16(layers) else []:
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-                raise DistampError(
-                    f"an fp16 overflow reaches the statistics of {layer.name} before the optimizer sees it; "
-                    "replace model.compile(optimizer, ...) with distamp.compile(model, optimizer, ...), "
-                    "or your own step with distamp.TrainStep(model, optimizer, loss_function)"
-                )
+        computes_in_fp16 = inspection.computes_in_fp16(layers)
+        for layer in (
+            layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        ):
+            if layer.synchronized and init().size > 1:
+                cause = f"{layer.name} has synchronized=True, which Keras alone ignores"
+            elif computes_in_fp16:
+                cause = f"an fp16 overflow reaches the statistics of {layer.name} before the optimizer sees it"
+            else:
+                continue
+            raise DistampError(
+                f"{cause}; replace model.compile(optimizer, ...) with distamp.compile(model, optimizer, ...), "
+                "or your own step with distamp.TrainStep(model, optimizer, loss_function)"
+            )
         with tf.device(HOST):
             self._calls = tf.Variable(0, dtype=tf.int64, trainable=False)
         return self.join(owners, variables)

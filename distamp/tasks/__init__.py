@@ -7,9 +7,12 @@ import tensorflow as tf
 from distamp.config.fields import Named
 from distamp.config.imports import construct
 from distamp.tasks.classification import Classification
+from distamp.tasks.language_model import LanguageModel
 
 
 class Task(Protocol):
+    """It may also have `summarize(means)`, which returns further scores made from the metrics' means."""
+
     def loss(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """What training minimises. `outputs` are fp32."""
 
@@ -18,4 +21,6 @@ class Task(Protocol):
 
 
 def build_task(config: Named) -> Task:
-    return construct("task", config.name, {"classification": Classification}, **config.options())
+    return construct(
+        "task", config.name, {"classification": Classification, "language_model": LanguageModel}, **config.options()
+    )

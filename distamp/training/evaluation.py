@@ -1,7 +1,8 @@
 """Evaluation whose result does not depend on the number of ranks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,12 +13,12 @@ from distamp.training.step import TrainStep
 
 
 class Evaluation:
-    def __init__(self, job: Job, objective: Objective, batches: tf.data.Dataset, step: TrainStep) -> None:
+    def __init__(self, job: Job, objective: Objective, batches: Iterable[Any], step: TrainStep) -> None:
         self._cluster, self._watchdog = job.cluster, job.watchdog
         self._batches = batches
         self._optimizer = step.optimizer.inner_optimizer
         self._sums_of = step.compile(objective.evaluation_sums, xla=step.xla)
-        self._is_compiled = False
+        self._summarize: Callable[[Any], dict[str, float]] = getattr(objective.task, "summarize", lambda means: {})
 
     def __call__(self, interrupted: Callable[[], bool] = bool) -> dict[str, float] | None:
         """Each metric's mean over the test set, and the number of examples in it. None if it was `interrupted`."""
@@ -26,16 +27,15 @@ class Evaluation:
             for batch in self._batches:
                 if interrupted():
                     return None
-                self._watchdog.arrive()
-                with contextlib.nullcontext() if self._is_compiled else self._watchdog.patiently():
+                with self._watchdog.doing("evaluation"):
                     sums = {name: value + sums.get(name, 0) for name, value in self._sums_of(batch).items()}
-                self._is_compiled = True
         self._watchdog.arrive()
         # Sums, since ranks hold different numbers of real examples and a mean of means would be off.
         names = sorted(sums, key=lambda name: (name != "loss", name))
         totals = dict(zip(names, self._cluster.sum([sums[name] for name in names]).tolist(), strict=True))
         examples = round(totals.pop("examples"))
-        return {name: total / examples for name, total in totals.items()} | {"examples": examples}
+        means = {name: total / examples for name, total in totals.items()}
+        return means | self._summarize(means) | {"examples": examples}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """The loop owns time: it takes steps, and logs, checks, evaluates, saves and stops when those are due."""
 
-import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -69,13 +68,11 @@ class Loop:
     def _take_step(self, stream: Iterator[Any]) -> None:
         run, watchdog, started = self._run, self._job.watchdog, time.time()
         self._tell("before_step")
-        has_updated = False
-        while not has_updated:
+        for micro_batch in range(run.plan.accumulate):
             batch = next(stream)
             self._step.votes.cast(self._wishes())
-            watchdog.arrive()
-            with contextlib.nullcontext() if self._last_step_seconds else watchdog.patiently():  # it compiles
-                has_updated = self._step(batch)
+            with watchdog.doing(f"micro-batch {micro_batch}"):
+                self._step(batch)
         run.progress.step += 1
         run.progress.examples += run.plan.global_batch
         self._asked = set(self._step.carried)
@@ -148,7 +145,7 @@ class Loop:
         if scores is None:
             return  # it stays due, in the checkpoint too
         progress.scores = scores
-        score = scores.get("accuracy", -scores["loss"])
+        score = -scores["loss"] if "perplexity" in scores else scores.get("accuracy", -scores["loss"])
         if math.isfinite(score) and (progress.best_score is None or score > progress.best_score):
             progress.best_score, progress.best_examples = score, progress.examples
             progress.due.append("checkpoint")

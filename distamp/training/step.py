@@ -16,6 +16,7 @@ from distamp.optim.inspection import all_layers, random_states, separate_random_
 from distamp.optim.update import Gradients
 from distamp.training.compiled import Compiled
 from distamp.training.fused_layers import fused_layers
+from distamp.training.synchronized_norm import synchronized, synchronized_among
 
 _DRAWS_PER_UPDATE = 1_000_003
 
@@ -54,7 +55,11 @@ class TrainStep:
         self.eager = eager
         if xla is None:
             xla = self._cluster.on_gpu and all(layer.supports_jit for layer in self._layers)
-        self.xla = xla and not eager
+        self._synchronized = synchronized_among(self._layers) if self._cluster.size > 1 else []
+        self._norms_name = f"norms{next(self._cluster.serial_numbers)}"
+        if xla and self._synchronized and self._cluster.rank == 0:
+            print("note: XLA is off, since it cannot compile the allreduce in synchronised batch norm", flush=True)
+        self.xla = xla and not eager and not self._synchronized
         # The sum of the applied updates' losses. It travels with them, so a NaN loss skips the update.
         self.loss_sum = keras.Variable(0.0, dtype="float32", trainable=False, name="loss_sum")
         self.carried: dict[str, int] = {}
@@ -149,7 +154,8 @@ class TrainStep:
         # A short batch counts for less, so that every example has the same say on any number of ranks.
         weight = tf.cast(_size_of(batch), tf.float32) / self._full_batch
         # XLA fuses by itself.
-        with tf.GradientTape() as tape, fused_layers([] if self.xla else self._layers):
+        fused = fused_layers([] if self.xla else self._layers)
+        with tf.GradientTape() as tape, fused, synchronized(self._synchronized, self._cluster, self._norms_name):
             loss = tf.cast(self._loss_function(batch), tf.float32) * weight
             scaled_loss = self.optimizer.scale_loss(loss)
         if loss.shape.rank != 0:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import distamp
 from distamp.config import load_config
+from distamp.data.augment import DRAWS
 from distamp.models import build_model
 from distamp.optim import buckets
 from distamp.optim.optimizers import build_optimizer
@@ -38,7 +39,8 @@ def waits_of(nodes):
 
 def make_step(cluster, overrides, **options):
     config = load_config(
-        ROOT / "configs/quickstart.yaml", ["data.augment=[flip, crop]", "model.dropout=0.1", *overrides]
+        ROOT / "configs/quickstart.yaml",
+        ["data.augment=[flip, crop, cutout, mixup, cutmix]", "model.dropout=0.1", *overrides],
     )
     distamp.set_precision("fp16")
     model = build_model(config.model, (8, 8, 1), 10)
@@ -46,7 +48,7 @@ def make_step(cluster, overrides, **options):
     optimizer = distamp.DistributedOptimizer(build_optimizer(config.optimizer, schedule, ema=0.9), accumulate=2)
     objective = Objective(model, build_task(config.task), config.data.augment)
     step = distamp.TrainStep(model, optimizer, objective.training_loss, topics=["stop"], **options)
-    batch = (tf.zeros((4, 8, 8, 1), tf.uint8), tf.zeros(4, tf.int64), tf.zeros((4, 3)))
+    batch = (tf.zeros((4, 8, 8, 1), tf.uint8), tf.zeros(4, tf.int64), tf.zeros((4, DRAWS)))
     step._full_batch = 4
     return nodes_of(step.update_from_batch, batch), nodes_of(step.hold, batch) + nodes_of(step.update_from_held)
 

@@ -11,10 +11,9 @@ import reference
 from comparing import is_same_everywhere
 from distamp import DistampError
 from distamp.config import load_config
-from distamp.data import ArraySource
-from distamp.data.pipeline import training_batches
-from distamp.data.sampler import Share
+from distamp.data import ArraySource, DataSet
 from launching import ROOT, TINY, metrics_of, summary_of, weights_of
+from pictures import feed_of
 from user_code import SEEN
 
 WATCH = {"name": "user_code:Watch"}
@@ -25,8 +24,8 @@ LINEAR = "model={name: mlp, hidden: []}"
 def test_each_example_is_seen_once_an_epoch(cluster, examples, per_rank):
     source = ArraySource(np.arange(examples), np.arange(examples))
     steps = math.ceil(2 * examples / (per_rank * cluster.size))
-    share = Share(cluster.rank, cluster.size, per_rank)
-    batches = training_batches(source, share, seed=5, batches=steps, device=cluster.device)
+    feed = feed_of(DataSet(source, source, 2, readers=3), per_rank, cluster.rank, cluster.size)
+    batches = feed.training(seed=5, batches=steps)
     seen = np.array(cluster.gather([x.numpy().tolist() for x, _, _ in batches]))
     first, second = seen.transpose(1, 0, 2).ravel()[: 2 * examples].reshape(2, examples)
     assert sorted(first) == sorted(second) == list(range(examples))

@@ -18,6 +18,13 @@ def reference_mlp(input_shape=(reference.FEATURES,), num_outputs=reference.CLASS
     return model
 
 
+def normed_mlp(input_shape=(reference.FEATURES,), num_outputs=reference.CLASSES):
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dense(8, "tanh"), layers.BatchNormalization(momentum=0.5)]
+    stack += [layers.Dense(8, "tanh"), layers.BatchNormalization(momentum=0.5), layers.Dense(num_outputs)]
+    return keras.Sequential([keras.Input(input_shape), *stack])
+
+
 def different_on_each_rank(input_shape, num_outputs):
     """With batch norm, dropout and a frozen layer."""
     keras.utils.set_random_seed(100 + distamp.init().rank)

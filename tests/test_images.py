@@ -1,0 +1,168 @@
+"""Image folders, and decoding."""
+
+import concurrent.futures
+import io
+import shutil
+import struct
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from distamp import DistampError
+from distamp.data import image_folder
+from distamp.data.decoding import _random_windows
+from distamp.data.image_folder import load_image_folder
+from distamp.data.sampler import Sampler
+from pictures import encoded, evaluated, feed_of, picture, write_files, write_folder
+
+CLEAN = picture()
+JPEG = encoded(CLEAN)
+
+
+def centre_square(image, size, share=1.0):
+    side = round(min(image.size) * share)
+    left, top = ((length - side) // 2 for length in image.size)
+    return np.asarray(image.convert("RGB").crop((left, top, left + side, top + side)).resize((size, size)), float)
+
+
+def rotated_by_exif(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # "turn it clockwise to show it"
+    return encoded(CLEAN.rotate(90, expand=True), kind, exif=exif)
+
+
+def test_files_as_people_have_them(tmp_path):
+    grey, large = CLEAN.convert("L"), picture(height=500, width=403)
+    half_clear = CLEAN.convert("RGBA")
+    half_clear.putalpha(128)
+    files = {
+        "plain.jpg": (JPEG, CLEAN),
+        "a PNG.JPEG": (encoded(CLEAN, "PNG"), CLEAN),
+        "grey.jpg": (encoded(grey), grey),
+        "cmyk.jpg": (encoded(CLEAN.convert("CMYK")), CLEAN),
+        "progressive.JPG": (encoded(CLEAN, progressive=True), CLEAN),
+        "padded.jpg": (JPEG + b"\0" * 9, CLEAN),
+        "opaque.PNG": (encoded(CLEAN.convert("RGBA"), "PNG"), CLEAN),
+        "clear.png": (encoded(half_clear, "PNG"), Image.blend(CLEAN, Image.new("RGB", CLEAN.size, "white"), 0.5)),
+        "16 bits.png": (encoded(Image.fromarray(np.asarray(grey, np.uint16) * 257), "PNG"), grey),
+        "palette.gif": (encoded(CLEAN, "GIF"), CLEAN),
+        "rotated.jpg": (rotated_by_exif("JPEG"), CLEAN),
+        "rotated.webp": (rotated_by_exif("WEBP"), CLEAN),
+        "nested/größe 猫.bmp": (encoded(CLEAN, "BMP"), CLEAN),
+        "latin-1 \udce9.jpg": (JPEG, CLEAN),
+        "large.jpg": (encoded(large), large),
+        "large.png": (encoded(large, "PNG"), large),
+        "one pixel.jpg": (encoded(CLEAN.resize((1, 1))), CLEAN.resize((1, 1))),
+    }
+    write_folder(tmp_path, ("ant", "café", "owl"), val=0)
+    write_files(tmp_path / "Val" / unicodedata.normalize("NFD", "café"), {n: c for n, (c, _) in files.items()})
+    clutter = [".DS_Store", "ant/._0.jpg", "ant/Thumbs.db", ".ipynb_checkpoints/0.jpg", "__MACOSX/0.jpg", "README"]
+    write_files(tmp_path / "train", dict.fromkeys(clutter, b"junk"))
+
+    data = load_image_folder(str(tmp_path), size=24)
+    assert (len(data.train), len(data.test), data.class_names) == (15, len(files), ["ant", "café", "owl"])
+    images, labels = evaluated(data)
+    assert set(labels) == {1} and images.dtype == np.uint8
+    for image, name in zip(images, sorted(files), strict=True):
+        assert np.abs(image - centre_square(files[name][1], 24)).mean() < 2.5, name
+    assert np.abs(evaluated(data, center_crop=0.5)[0][-1] - centre_square(CLEAN, 24, 0.5)).mean() < 2.5
+
+
+def claiming_size(side):
+    start = JPEG.index(b"\xff\xc0") + 5
+    return JPEG[:start] + struct.pack(">HH", side, side) + JPEG[start + 4 :]
+
+
+BAD_FILES = {
+    "truncated": (JPEG[: len(JPEG) - 99], "truncated"),
+    "truncated PNG": (encoded(CLEAN, "PNG")[:300], "truncated"),
+    "empty": (b"", "it is empty"),
+    "a web page": (b"<html>404</html>", "none of JPEG"),
+    "large": (claiming_size(9000), "9000 x 9000 pixels"),
+    "absurd": (claiming_size(60_000), "3600000000 pixels"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_FILES)
+def test_a_bad_file_is_named_at_the_start_or_when_it_is_read(tmp_path, kind):
+    content, cause = BAD_FILES[kind]
+    message = rf"val/owl/6\.jpg is no usable image: .*{cause}.*; replace or remove it"
+    data = load_image_folder(str(write_folder(tmp_path / "later")), size=8)
+    for root in (tmp_path / "later", write_folder(tmp_path / "first")):
+        (root / "val/owl/6.jpg").write_bytes(content)
+    with pytest.raises(DistampError, match=message):
+        load_image_folder(str(tmp_path / "first"))
+    with pytest.raises(DistampError, match=message):
+        evaluated(data)
+
+
+def test_damage_that_only_the_decoder_meets_is_named(tmp_path):
+    start = JPEG.index(b"\xff\xc4") + 5
+    write_files(write_folder(tmp_path), {"val/dog/5.jpg": JPEG[:start] + b"\xfe" * 16 + JPEG[start + 16 :]})
+    with pytest.raises(DistampError, match=r"val/dog/5\.jpg is no usable image"):
+        evaluated(load_image_folder(str(tmp_path), size=8))
+
+
+@pytest.mark.parametrize(
+    ("stray", "message"),
+    [("val/bee/0.jpg", "has the class bee, which"), ("val/0.jpg", "is in no class"), ("train/cat/a.heic", "none of")],
+)
+def test_a_file_that_would_be_lost_is_refused(tmp_path, stray, message):
+    write_files(write_folder(tmp_path), {stray: b"x" if stray.endswith("heic") else JPEG})
+    with pytest.raises(DistampError, match=message):
+        load_image_folder(str(tmp_path))
+
+
+def test_without_a_test_folder_each_class_is_split_by_the_seed(tmp_path):
+    write_folder(tmp_path, train=20, val=0)
+
+    def names(path, **options):
+        data = load_image_folder(str(path), test_share=0.25, **options)
+        assert data.test.read(np.arange(15))[1].tolist() == [0] * 5 + [1] * 5 + [2] * 5
+        return [{source.name_of(index) for index in range(len(source))} for source in (data.train, data.test)]
+
+    train, test = names(tmp_path)
+    assert train | test == set(map(str, tmp_path.rglob("*.jpg"))) and not train & test
+    assert names(tmp_path / "train") == [train, test] != names(tmp_path, split_seed=1)
+
+
+def test_the_index_is_made_once_outside_the_data_and_follows_the_files(tmp_path, monkeypatch):
+    root, scans, scan = write_folder(tmp_path / "data"), [], image_folder._scan
+    monkeypatch.setattr(image_folder, "_scan", lambda folder: scans.append(folder.name) or scan(folder))
+    before = set(root.rglob("*"))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        (fingerprint,) = {data.fingerprint() for data in pool.map(load_image_folder, [str(root)] * 8)}
+    assert scans == ["train", "val"] and set(root.rglob("*")) == before
+    assert load_image_folder(str(shutil.copytree(root, tmp_path / "copy"))).fingerprint() == fingerprint
+    write_files(root, {"train/dog/new/9.jpg": JPEG})
+    assert len(load_image_folder(str(root)).train) == 16
+    (root / "train/dog/new/9.jpg").unlink()
+    assert load_image_folder(str(root)).fingerprint() == fingerprint
+
+
+def test_random_windows_have_the_papers_distribution():
+    shapes = np.array([(400, 400)] * 4000 + [(10, 900), (1, 1), (900, 2)] * 50)
+    sides, corners = _random_windows(shapes, Sampler(1, 0).seeds(np.arange(len(shapes))), 0.08)
+    assert (sides >= 1).all() and (corners >= 0).all() and (corners + sides <= shapes).all()
+    areas, aspects = sides[:4000].prod(axis=1) / 400**2, np.log(sides[:4000, 0] / sides[:4000, 1])
+    # The reference: draw, and keep what fits.
+    area, aspect = np.random.RandomState(0).uniform([0.08, -np.log(4 / 3)], [1, np.log(4 / 3)], (40_000, 2)).T
+    fits, points = area * np.exp(np.abs(aspect)) <= 1, [0, 0.25, 0.5, 0.75, 1]
+    np.testing.assert_allclose(np.quantile(areas, points), np.quantile(area[fits], points), atol=0.025)
+    np.testing.assert_allclose(np.quantile(aspects, points), np.quantile(aspect[fits], points), atol=0.025)
+    assert np.mean(corners[:4000] / (401 - sides[:4000])) == pytest.approx(0.5, abs=0.02)
+
+
+def test_resized_crops_depend_on_the_position_alone_and_not_on_the_format(tmp_path):
+    jpeg = encoded(picture(height=150, width=200))
+    streams = []
+    for name, content in (("jpg", jpeg), ("png", encoded(Image.open(io.BytesIO(jpeg)), "PNG"))):
+        files = {f"{split}/{label}/0.{name}": content for split in ("train", "val") for label in "ab"}
+        data = load_image_folder(str(write_files(tmp_path / name, files)), size=16)
+        streams.append(np.concatenate([x for x, *_ in feed_of(data, 6, resized_crop=True).training(seed=1, batches=2)]))
+    assert np.abs(streams[0].astype(int) - streams[1]).mean() < 1.5
+    assert len({image.tobytes() for image in streams[0]}) == 12
+    ((resumed, *_),) = feed_of(data, 2, rank=1, ranks=3, resized_crop=True).training(seed=1, batches=1, start=6)
+    np.testing.assert_array_equal(resumed, streams[1][8:10])
