@@ -11,6 +11,7 @@ import distamp
 from distamp.cluster.failure import end_job_on_error
 from distamp.cluster.interruptions import Interruptions
 from distamp.cluster.job import Job, supervise
+from distamp.cluster.launch import set_switches
 from distamp.config import Command, Config, parse_command_line
 from distamp.data import DataSet, load_data
 from distamp.scaling import Plan, make_plan
@@ -21,12 +22,15 @@ QUICKSTART = Path(__file__).parent / "configs" / "quickstart.yaml"
 def main() -> None:
     end_job_on_error()
     command = parse_command_line(QUICKSTART)
-    interruptions = Interruptions(command.config.cluster.time_limit)
-    data = load_data(command.config.data)
+    config = command.config
+    interruptions = Interruptions(config.cluster.time_limit)
+    data = load_data(config.data)
     if command.dry_run:
-        print(plan_for(command.config, data, command.ranks))
+        print(plan_for(config, data, command.ranks))
     else:
-        supervise(lambda job: train(job, command, data), command.config.cluster.timeout, interruptions)
+        is_profiled = any(hook.name == "profiler" for hook in config.hooks)
+        set_switches(autotune=config.train.autotune, deterministic=config.train.deterministic, timeline=is_profiled)
+        supervise(lambda job: train(job, command, data), config.cluster.timeout, interruptions)
 
 
 def plan_for(config: Config, data: DataSet, ranks: int) -> Plan:
@@ -58,36 +62,31 @@ def train(job: Job, command: Command, data: DataSet) -> None:
     # The optimizer and the step: scale the loss, average the gradients, then update or skip.
     inner = build_optimizer(config.optimizer, build_schedule(config.schedule, plan), config.train.ema)
     optimizer = distamp.DistributedOptimizer(inner, precision.loss_scale, precision.wire, plan.accumulate)
-    step = distamp.TrainStep(
-        model,
-        optimizer,
-        objective.training_loss,
-        xla=config.train.xla,
-        eager=config.train.eager,
-        topics=training.TOPICS,
-    )
+    how = {"xla": config.train.xla, "eager": config.train.eager, "topics": training.TOPICS, "timed": True}
+    step = distamp.TrainStep(model, optimizer, objective.training_loss, **how)
 
     # The hooks: the user's on every rank, the files and the console on rank 0.
     listeners = hooks.build_hooks(config.hooks)
     if cluster.rank == 0:
-        listeners += [hooks.Results(precision.mode), hooks.Console(precision, xla=step.xla)]
+        listeners += [hooks.Results(precision.mode, data), hooks.TensorBoard(), hooks.Console(precision, xla=step.xla)]
     run = training.Run(cluster, plan, model, optimizer, storage.directory, storage.progress)
     storage.restore(run, step, listeners, precision=str(precision), init_from=config.init_from)
 
     # The data: each rank reads its own slice of every global batch, ahead of time and onto its device.
-    feed = Feed(
-        data, config.data.augment, Share(cluster.rank, cluster.size, plan.per_rank), cluster.device, cluster.threads
-    )
+    share = Share(cluster.rank, cluster.size, plan.per_rank)
+    feed = Feed(data, config.data.augment, share, cluster.device, cluster.threads)
     evaluate = training.Evaluation(job, objective, feed.evaluation(), step)
     job.watchdog.expect_progress()
     if command.eval_only:
         hooks.print_evaluation(run, evaluate())
-        return
-    remaining = (plan.steps - run.step) * plan.accumulate
-    batches = feed.training(seed=config.seed, start=run.progress.examples, batches=remaining)
-
-    every = {"log": config.log.every, "eval": config.eval.every, "checkpoint": config.checkpoint.every}
-    training.Loop(job, run, step, evaluate, listeners, every=every, keep=config.checkpoint.keep).train(batches)
+    elif command.benchmark:
+        training.benchmark(job, plan, step, precision, feed.training(seed=config.seed, batches=2**40))
+    else:
+        remaining = (plan.steps - run.step) * plan.accumulate
+        batches = feed.training(seed=config.seed, start=run.progress.examples, batches=remaining)
+        every = {"log": config.log.every, "eval": config.eval.every, "checkpoint": config.checkpoint.every}
+        keep = config.checkpoint.keep
+        training.Loop(job, run, step, evaluate, listeners, precision=precision, every=every, keep=keep).train(batches)
 
 
 if __name__ == "__main__":

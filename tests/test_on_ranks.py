@@ -18,6 +18,7 @@ from launching import python, succeed
         ("library", 3),
         ("graph", 2),
         ("recipes", 2),
+        ("insight", 2),
         ("half_precision", 1),
     ],
 )

@@ -1,5 +1,6 @@
 """train.py, and the manual's examples, from the command line."""
 
+import json
 import re
 import textwrap
 
@@ -18,11 +19,15 @@ def test_the_quickstart_learns_and_8_ranks_land_near_1(tmp_path):
     assert abs(one["eval"]["accuracy"] - eight["eval"]["accuracy"]) <= 0.015
 
 
-def test_the_same_command_twice_gives_the_same_bits(tmp_path):
+def test_the_same_command_twice_gives_the_same_bits_also_when_profiled(tmp_path):
     """Under Gloo. Under MPI it follows from a killed run's ending as an unbroken one does."""
     recipe = (*TINY, "model={widths: [8], dropout: 0.2}", "data.augment=[flip, crop]", "precision.mode=fp16")
-    for name in "ab":
-        succeed(python(TRAIN, *recipe, f"run_dir={name}", ranks=3, launcher=["--gloo"]), cwd=tmp_path)
+    for name, hooks in (("a", "[]"), ("b", "[{name: profiler, after: 4, steps: 2}]")):
+        succeed(python(TRAIN, *recipe, f"run_dir={name}", f"hooks={hooks}", ranks=3, launcher=["--gloo"]), cwd=tmp_path)
+    (profile,) = tmp_path.glob("b/tensorboard/plugins/profile/*/*.xplane.pb")
+    assert b"HorovodAllreduce" in profile.read_bytes()
+    timeline = json.loads((tmp_path / "b/timeline.json").read_text())
+    assert any("bucket0" in event.get("args", {}).get("name", "") for event in timeline)
     assert weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
     assert metrics_of(tmp_path / "a")[-1] == metrics_of(tmp_path / "b")[-1]
     assert summary_of(tmp_path / "a")["world_size"] == 3

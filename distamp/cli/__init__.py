@@ -31,6 +31,18 @@ def main() -> None:
     pack.add_argument("out", type=Path, metavar="OUT")
     pack.add_argument("--shard-size", type=int, default=2000, metavar="N", help="images in a file (default: 2000)")
 
+    plot = command("plot", "plot", "draw the curves of one or several runs")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")
+    plot.add_argument("--out", type=Path, default=Path("plot.png"), help="a .png or .svg (default: plot.png)")
+
+    export = command("export", "export", "write a run's model for inference")
+    export.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    export.add_argument("overrides", nargs="*", metavar="key=value", help="such as data.path, if the data has moved")
+    export.add_argument("--format", choices=["savedmodel", "onnx"], required=True)
+    export.add_argument("--dtype", choices=["fp32", "fp16"], default="fp32")
+    export.add_argument("--weights", choices=["last", "best", "ema"], help="default: ema if the run has it, else last")
+    export.add_argument("--out", type=Path, required=True, metavar="PATH")
+
     arguments = vars(parser.parse_args())
     try:
         pkgutil.resolve_name(arguments.pop("function"))(**arguments)

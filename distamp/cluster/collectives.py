@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -65,6 +66,10 @@ class Cluster:
         if problem:
             raise DistampError(problem)
         return result
+
+    def record_timeline(self, path: Path | None) -> None:
+        """Starts Horovod's trace of its collectives, which rank 0 writes, or with None ends it."""
+        hvd.start_timeline(str(path)) if path else hvd.stop_timeline()
 
     def heartbeat(self, status: list[int]) -> list[list[int]]:
         """Each rank's status. The one call that another thread may make."""

@@ -22,6 +22,17 @@ _DEFAULTS = {
 }
 
 
+def set_switches(*, autotune: bool, deterministic: bool, timeline: bool) -> None:
+    """Call it before `init`, since TensorFlow and Horovod read these once."""
+    if timeline:  # only then, since its writer keeps a core of rank 0 busy
+        os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
+    if deterministic:
+        os.environ["TF_DETERMINISTIC_OPS"] = "1"
+    if not autotune:
+        os.environ["TF_CUDNN_USE_AUTOTUNE"] = "0"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
+
+
 @functools.cache
 def init() -> "Cluster":
     """Joins the job, pins this rank's GPU and shares out the cores. Later calls return the same cluster.

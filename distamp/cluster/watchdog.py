@@ -63,6 +63,9 @@ class Watchdog:
         """Ends the patience that it starts with, for building and loading."""
         self._state = _WORKING
 
+    def expect_compiling(self) -> None:
+        self._compiled.clear()
+
     def arrive(self) -> None:
         """Call it on every rank just before each wait for the others."""
         self._arrivals += 1

@@ -18,6 +18,7 @@ class Command:
     dry_run: bool = False
     ranks: int = 1
     eval_only: bool = False
+    benchmark: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,6 +36,7 @@ def parse_command_line(default_config: Path) -> Command:
     )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--eval-only", action="store_true", help="evaluate the newest checkpoint in run_dir")
+    instead.add_argument("--benchmark", action="store_true", help="time some steps, and write nothing")
     instead.add_argument("--dry-run", action="store_true", help="print the rescaled plan, and do not train")
     parser.add_argument("--ranks", type=int, help="the rank count that --dry-run plans for (default: 1)")
     arguments = parser.parse_intermixed_args()
@@ -49,4 +51,4 @@ def parse_command_line(default_config: Path) -> Command:
         parser.error("--eval-only needs a run: pass its config.yaml, or run_dir=")
     if config.run_dir is None:  # a job script names the run that its restarts go on with
         config = config.model_copy(update={"run_dir": os.environ.get("DISTAMP_RUN_DIR") or None})
-    return Command(config, path.stem, arguments.dry_run, arguments.ranks or 1, arguments.eval_only)
+    return Command(config, path.stem, arguments.dry_run, arguments.ranks or 1, arguments.eval_only, arguments.benchmark)

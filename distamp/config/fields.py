@@ -89,10 +89,12 @@ class Imported(Named):
 class Choice:
     """The built-ins of one named section. The first is the default."""
 
-    def __init__(self, built_ins: Mapping[str, type[Named]], imported: type[Named] = Imported) -> None:
+    def __init__(
+        self, built_ins: Mapping[str, type[Named]], imported: type[Named] = Imported, *, has_default: bool = True
+    ) -> None:
         self.built_ins = built_ins
         self.imported = imported
-        self.default_name = next(iter(built_ins), "")
+        self.default_name = next(iter(built_ins)) if has_default else ""
 
     def section_for(self, name: object) -> type[Named]:
         return self.built_ins.get(str(name), self.imported)
@@ -102,6 +104,6 @@ class Choice:
             raise ValueError(f"should be a mapping, such as {{name: {self.default_name or 'module:attribute'}}}")
         name = str(values.get("name", self.default_name))
         if name not in self.built_ins and not IMPORT_PATH.fullmatch(name):
-            hint = f"; {suggest(name, self.built_ins)}" if self.built_ins else ""
-            raise UnknownKey("name", f"{name!r} is no built-in and no import path (module:attribute){hint}")
+            hint = suggest(name, self.built_ins)
+            raise UnknownKey("name", f"{name!r} is no built-in and no import path (module:attribute); {hint}")
         return self.section_for(name).model_validate({**values, "name": name})

@@ -18,6 +18,8 @@ MAY_CHANGE = (
     "train.duration",
     "train.xla",
     "train.eager",
+    "train.autotune",
+    "train.deterministic",
     "precision",
     "eval",
     "checkpoint",

@@ -199,6 +199,8 @@ class Train(Section):
     eager: bool = False
     ema: BelowOne | None = None
     sync_batch_norm: bool = False
+    autotune: bool = True
+    deterministic: bool = False
 
     @pydantic.field_validator("xla", mode="before")
     @classmethod
@@ -284,6 +286,9 @@ class Precision(Section):
     mode: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
     loss_scale: Literal["dynamic"] | Annotated[Positive, Field(le=1e38)] = "dynamic"
     wire: Literal["auto", "fp16", "fp32"] = "auto"
+    method: Literal["policy", "rewrite"] = "policy"
+    tf32: bool = True
+    report: bool = False
 
 
 class Eval(Section):
@@ -302,6 +307,11 @@ class Checkpoint(Section):
 class Cluster(Section):
     timeout: Time = _default("10 minutes")
     time_limit: Time | None = None
+
+
+class Profiler(Named):
+    after: Whole = 10
+    steps: Count = 5
 
 
 CHOICES = {
@@ -341,6 +351,7 @@ CHOICES = {
         ImportedSchedule,
     ),
 }
+HOOKS = Choice({"gradient_range": Named, "profiler": Profiler}, has_default=False)
 
 
 class Config(Section):
@@ -359,7 +370,7 @@ class Config(Section):
     checkpoint: Checkpoint = _default({})
     log: Log = _default({})
     cluster: Cluster = _default({})
-    hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(Choice({}))]] = []
+    hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(HOOKS)]] = []
 
     @pydantic.field_validator("model")
     @classmethod
@@ -367,3 +378,14 @@ class Config(Section):
         if is_application(model.name) and "data" in known.data and known.data["data"].augment.normalize:
             raise ValueError("scales its inputs as its weights expect; set data.augment.normalize=false")
         return model
+
+    @pydantic.field_validator("precision")
+    @classmethod
+    def _has_a_graph_to_rewrite(cls, precision: Precision, known: pydantic.ValidationInfo) -> Precision:
+        train = known.data.get("train")
+        if precision.method == "rewrite" and train and (train.xla or train.eager):
+            cause = "compiled by XLA" if train.xla else "eager"
+            raise ValueError(
+                f"has method: rewrite, which converts nothing in a step that is {cause}; use method: policy"
+            )
+        return precision

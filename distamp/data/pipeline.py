@@ -15,7 +15,7 @@ from distamp.config.schema import Augment
 from distamp.data.augment import DRAWS
 from distamp.data.decoding import Decoder
 from distamp.data.sampler import Sampler, Share, uniform
-from distamp.data.source import Array, DataSet, EncodedImages, Source
+from distamp.data.source import Array, DataSet, EncodedImages, Source, as_batch
 from distamp.errors import DistampError
 
 BLOCK_BYTES = 2**21  # small batches are read many at a time, since each read takes Python's lock
@@ -107,7 +107,7 @@ class Batches:
         """Arrays with a row for each batch, or for each image if those are yet to be decoded."""
         positions = self._feed.share.positions(first, count)
         indices, seeds, extra = self._choose(positions.ravel())
-        inputs, targets = map(np.asarray, self._source.read(indices, **{"seeds": seeds} if self._is_seeded else {}))
+        inputs, targets = map(as_batch, self._source.read(indices, **{"seeds": seeds} if self._is_seeded else {}))
         if not len(inputs) == len(targets) == len(indices):
             raise DistampError(
                 f"data.name: read gave {len(inputs)} inputs and {len(targets)} targets for {len(indices)}"
@@ -115,11 +115,7 @@ class Batches:
         if self._decoder:
             self._recently_read.append(indices)
             return [inputs, self._decoder.plan(inputs, indices, seeds), indices, seeds, targets, extra]
-        # NumPy's arithmetic gives float64, which Keras and the loss do not take.
-        arrays = (
-            array.astype(np.float32) if array.dtype == np.float64 else array for array in (inputs, targets, extra)
-        )
-        return [array.reshape(positions.shape + array.shape[1:]) for array in arrays]
+        return [array.reshape(positions.shape + array.shape[1:]) for array in (inputs, targets, extra)]
 
     def _decode(self, content: tf.Tensor, plan: tf.Tensor, index: tf.Tensor, seed: tf.Tensor, *rest: tf.Tensor) -> Any:
         assert self._decoder

@@ -12,6 +12,12 @@ import numpy.typing as npt
 Array = npt.NDArray[Any]
 
 
+def as_batch(values: npt.ArrayLike) -> Array:
+    """NumPy's arithmetic gives float64, which Keras and the loss do not take."""
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
 class Source(Protocol):
     def __len__(self) -> int: ...
 
@@ -71,7 +77,16 @@ class DataSet:
         """A batch of one input, with the shape and type that a step gets."""
         if isinstance(self.train, EncodedImages):
             return np.zeros((1, self.train.size, self.train.size, 3), np.uint8)
-        return np.asarray(self.train.read(np.array([0]))[0])
+        return as_batch(self.train.read(np.array([0]))[0])
+
+    def describe(self) -> dict[str, Any]:
+        """What it takes to build the model again, and to read its outputs."""
+        return {
+            "input_shape": self.input_shape,
+            "input_dtype": self.specimen().dtype.name,
+            "num_outputs": int(self.num_outputs),
+            "class_names": list(map(str, self.class_names)),
+        }
 
     def fingerprint(self) -> str:
         """Tells data sets apart by their content: all of it for arrays, and otherwise 64 examples a split."""

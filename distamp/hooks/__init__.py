@@ -6,14 +6,19 @@ from distamp.config.fields import Named
 from distamp.config.imports import construct
 from distamp.errors import DistampError
 from distamp.hooks.console import Console, print_evaluation
+from distamp.hooks.gradient_range import GradientRange
+from distamp.hooks.profiler import Profiler
 from distamp.hooks.results import Results
+from distamp.hooks.tensorboard import TensorBoard
 from distamp.training.run import EVENTS
 
-__all__ = ["Console", "Results", "build_hooks", "print_evaluation"]
+__all__ = ["Console", "Results", "TensorBoard", "build_hooks", "print_evaluation"]
+
+BUILT_INS = {"gradient_range": GradientRange, "profiler": Profiler}
 
 
 def build_hooks(configs: Sequence[Named]) -> list[object]:
-    hooks = [construct(f"hooks.{i}", config.name, {}, **config.options()) for i, config in enumerate(configs)]
+    hooks = [construct(f"hooks.{i}", config.name, BUILT_INS, **config.options()) for i, config in enumerate(configs)]
     for config, hook in zip(configs, hooks, strict=True):
         # A misspelt method would never be called, and nobody would know.
         listens = {name for name in dir(hook) if name.startswith(("on_", "before_", "after_"))}

@@ -1,22 +1,22 @@
 """Writes the run directory as the run goes."""
 
-import json
 import math
 import os
 from pathlib import Path
 from typing import Any
 
+from distamp import run_directory as files
 from distamp.config import yaml_dialect
+from distamp.data import DataSet
 from distamp.errors import DistampError
 from distamp.training import checkpoint_files
-from distamp.training import run_directory as files
 from distamp.training.evaluation import averaged_weights
 from distamp.training.run import Run
 
 
 class Results:
-    def __init__(self, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, precision: str, data: DataSet) -> None:
+        self._precision, self._data = precision, data
 
     def on_start(self, run: Run) -> None:
         directory = run.directory
@@ -25,14 +25,11 @@ class Results:
         (directory / files.STOPPED).unlink(missing_ok=True)
         checkpoint_files.set_aside_after(directory / files.CHECKPOINTS, run.progress.examples)
         files.write_config(directory, yaml_dialect.dump(run.progress.config | {"run_dir": str(directory)}))
-        if (directory / files.METRICS).exists():
-            lines = (directory / files.METRICS).read_text(errors="replace").splitlines()
-            files.write_text(directory / files.METRICS, "".join(f"{line}\n" for line in lines if _is_past(line, run)))
+        files.write_text(directory / files.INPUTS, files.to_json(self._data.describe(), 2))
+        files.keep_records(directory / files.METRICS, lambda record: _is_past(record, run))
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        path = run.directory / files.METRICS
-        with files.writing(path), path.open("a", encoding="utf-8") as file:
-            file.write(files.to_json(record))
+        files.append(run.directory / files.METRICS, files.to_json(record).encode())
 
     on_eval = on_log
 
@@ -56,11 +53,7 @@ class Results:
         files.write_text(run.directory / files.SUMMARY, files.to_json({**record, "precision": self._precision}, 2))
 
 
-def _is_past(line: str, run: Run) -> bool:
-    """False for a line that a kill has torn, and for one that the resumed run will write again."""
-    try:
-        record = json.loads(line)
-    except ValueError:
-        return False
+def _is_past(record: dict[str, Any], run: Run) -> bool:
+    """False for a line that the resumed run will write again."""
     is_due_again = ("eval" if "eval" in record else "log") in run.progress.due
     return record["step"] < run.step + (not is_due_again)

@@ -62,6 +62,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         self._update: Update | None = None
         self._loss_is_scaled = False
         self._is_being_loaded = False
+        self._kept: list[tuple[keras.Variable, tf.Variable]]
+        object.__setattr__(self, "_kept", [])  # out of Keras's sight, which would save them
 
     @property
     def iterations(self) -> keras.Variable:
@@ -133,6 +135,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
             skipped_steps=self.skipped_steps,
             wire=self._wire,
             accumulate=self.accumulate,
+            kept=self._kept,
         )
 
     @tf.autograph.experimental.do_not_convert
@@ -164,6 +167,12 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         with tf.device(HOST):
             is_complete = self._calls.assign_add(1) % self.accumulate == 0
         tf.cond(is_complete, lambda: finish(update.send_held()), lambda: None)
+
+    def keep_gradients(self) -> list[tuple[keras.Variable, tf.Variable]]:
+        """Each variable with a copy of its last averaged, unscaled gradient. Ask before the first update."""
+        if not self._kept:
+            self._kept.extend((v, tf.Variable(tf.zeros(v.shape), trainable=False)) for v in self._trainable_variables)
+        return self._kept
 
     def require_progress(self) -> None:
         """Raises if updates are being skipped for good. It reads from the device, so call it at intervals."""

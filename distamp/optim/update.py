@@ -36,7 +36,9 @@ class Update:
         skipped_steps: keras.Variable,
         wire: str,
         accumulate: int,
+        kept: Sequence[tuple[keras.Variable, tf.Variable]],
     ) -> None:
+        self._kept = kept
         self.state = state
         self.variables = list(variables)
         self._cluster = cluster
@@ -91,6 +93,9 @@ class Update:
         finite = tf.math.is_finite(squared_norm) & self.state.is_finite(changes)
 
         variables = [self.variables[index] for index in self._sent]
+        if copies := {id(variable): copy for variable, copy in self._kept}:
+            for variable, gradient in zip(variables, self._buckets().unpack(flat), strict=True):
+                copies[id(variable)].assign(gradient)
         (_select if branchless else _branch)(
             finite,
             lambda: self._apply(self._buckets().unpack(flat), variables, rate),

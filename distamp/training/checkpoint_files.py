@@ -12,8 +12,8 @@ import numpy as np
 
 from distamp.data.source import Array
 from distamp.errors import DistampError
+from distamp.run_directory import METRICS, atomically, sync
 from distamp.training.progress import Progress
-from distamp.training.run_directory import METRICS, atomically, sync
 
 FORMAT = 1
 BEST = "best.npz"

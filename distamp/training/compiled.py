@@ -22,5 +22,5 @@ class Compiled:
             return self.function(*arguments)
         signature = [(part.dtype, *part.shape.as_list()) for part in parts]
         if signature != self._signature:
-            self._trace, self._signature = self.function.get_concrete_function(*arguments), signature
-        return self._trace(*arguments)
+            self.trace, self._signature = self.function.get_concrete_function(*arguments), signature
+        return self.trace(*arguments)

@@ -9,12 +9,14 @@ from distamp.cluster import launcher, replicas
 from distamp.cluster.job import Job, WorkersChanged
 from distamp.config.durations import Duration, parse_duration
 from distamp.errors import DistampError
+from distamp.precision.modes import Precision
+from distamp.run_directory import CHECKPOINTS
 from distamp.training import checkpoint_files, state
 from distamp.training.evaluation import Evaluation
 from distamp.training.run import EVENTS, Run
-from distamp.training.run_directory import CHECKPOINTS
 from distamp.training.step import TrainStep
-from distamp.training.timing import Pace, Periodic
+from distamp.training.timed_step import TimedStep
+from distamp.training.timing import Pace, Periodic, Tally
 
 DUTIES = ("log", "check", "eval", "checkpoint")
 TOPICS = (*DUTIES, "stop", "resize", "long_step")
@@ -32,6 +34,7 @@ class Loop:
         evaluate: Evaluation,
         hooks: Sequence[object],
         *,
+        precision: Precision,
         every: Mapping[str, Duration],
         keep: int,
     ) -> None:
@@ -39,7 +42,7 @@ class Loop:
         self._evaluate, self._hooks, self._keep = evaluate, hooks, keep
         self._listeners = {event: [getattr(hook, event) for hook in hooks if hasattr(hook, event)] for event in EVENTS}
         self._periodic = {duty: Periodic(length, run) for duty, length in {"check": CHECK_EVERY, **every}.items()}
-        self._pace = Pace(run)
+        self._timed, self._pace = TimedStep(job, step, precision), Pace(run)
         self._asked: set[str] = set()  # by any rank, at the last vote
         self._last_step_seconds = 0.0
         self._checked_step = -1
@@ -64,23 +67,22 @@ class Loop:
                 self._step.abandon_update()
                 self._job.memory["snapshot"] = state.capture(run, self._step, self._hooks)
             raise
+        finally:
+            self._tell("on_exit")
 
     def _take_step(self, stream: Iterator[Any]) -> None:
-        run, watchdog, started = self._run, self._job.watchdog, time.time()
+        run, started = self._run, time.perf_counter()
         self._tell("before_step")
-        for micro_batch in range(run.plan.accumulate):
-            batch = next(stream)
-            self._step.votes.cast(self._wishes())
-            with watchdog.doing(f"micro-batch {micro_batch}"):
-                self._step(batch)
+        spent = self._timed(stream, self._wishes)
+        run.report = self._timed.report
         run.progress.step += 1
         run.progress.examples += run.plan.global_batch
         self._asked = set(self._step.carried)
         is_last = run.step == run.plan.steps
         run.progress.due = [d for d in DUTIES if is_last or d in self._asked or self._periodic[d].period_has_ended()]
         self._tell("after_step")
-        self._last_step_seconds = max(time.time() - started, 1e-6)
-        self._pace.add_step(self._last_step_seconds, self._step.ready_at - started)
+        self._last_step_seconds = time.perf_counter() - started
+        self._pace.add_step(spent._replace(whole=self._last_step_seconds))
         # The step's vote was cast at its start. After a long one, a second costs little and spares a stop a step.
         if "long_step" in self._asked:
             self._is_asked_to_stop()
@@ -123,6 +125,7 @@ class Loop:
         }
         run.progress.applied_at_last_log += applied
         self._step.loss_sum.assign(0.0)
+        run.usage = self._usage(self._pace.take_recent())
         self._done("log")
         self._tell("on_log", record)
         optimizer.require_progress()
@@ -181,10 +184,16 @@ class Loop:
             "steps": run.step,
             "examples_per_second": self._pace.examples_per_second(),
             "eval": run.progress.scores,
+            "half_precision_share": run.report and run.report.half_share,
+            "usage": self._usage(self._pace.overall),
         }
         with self._job.watchdog.patiently():
             self._tell("on_end", summary)
             run.cluster.gather("rank 0 has written the results")
+
+    def _usage(self, tally: Tally) -> dict[str, Any]:
+        self._job.watchdog.arrive()
+        return self._timed.usage(tally.time, tally.steps) if tally.steps else {}
 
     def _tell(self, event: str, *record: dict[str, Any]) -> None:
         for listener in self._listeners[event]:

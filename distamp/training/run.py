@@ -1,21 +1,23 @@
 """What hooks see of a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
 
 from distamp.cluster.collectives import Cluster
 from distamp.optim.distributed import DistributedOptimizer
+from distamp.precision.report import PrecisionReport
 from distamp.scaling import Plan
 from distamp.training.progress import Progress
 
 # The methods that a hook may have. Each takes the run, and the last four a record as well.
-EVENTS = ("on_start", "before_step", "after_step", "on_log", "on_eval", "on_stop", "on_end")
+EVENTS = ("on_start", "before_step", "after_step", "on_exit", "on_log", "on_eval", "on_stop", "on_end")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     cluster: Cluster
     plan: Plan
@@ -23,6 +25,8 @@ class Run:
     optimizer: DistributedOptimizer
     directory: Path
     progress: Progress
+    report: PrecisionReport | None = None  # from the first step on, unless that is eager
+    usage: dict[str, Any] = field(default_factory=dict)  # of the last log interval
 
     @property
     def step(self) -> int:

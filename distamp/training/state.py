@@ -11,10 +11,10 @@ import numpy as np
 from distamp.cluster import replicas
 from distamp.data.source import Array
 from distamp.errors import DistampError
+from distamp.run_directory import CHECKPOINTS, WEIGHTS
 from distamp.training import checkpoint_files
 from distamp.training.checkpoint_files import Snapshot
 from distamp.training.run import Run
-from distamp.training.run_directory import CHECKPOINTS, WEIGHTS
 from distamp.training.step import TrainStep
 
 
@@ -58,14 +58,24 @@ def load_weights(model: keras.Model, origin: str) -> None:
         snapshot = checkpoint_files.read_newest(path / CHECKPOINTS) if path.is_dir() else checkpoint_files.read(path)
         if snapshot is None:
             raise DistampError(f"init_from: {path} holds neither {WEIGHTS} nor a checkpoint")
-        _assign(
-            _numbered("weights", model.weights), {k: a for k, a in snapshot.arrays.items() if k.startswith("weights/")}
-        )
+        load_from(snapshot, model)
         return
     try:
         model.load_weights(path)
     except (OSError, ValueError) as error:
         raise DistampError(f"init_from: cannot load {path} into this model: {error!s:.400}") from None
+
+
+def load_from(snapshot: Snapshot, model: keras.Model, averaged_by: keras.Optimizer | None = None) -> None:
+    """Its weights, or their moving average if given a new optimizer like the one that kept it."""
+    variables = _numbered("weights", model.weights)
+    if averaged_by:
+        averaged_by.build(model.trainable_weights)
+        variables |= _numbered("slots", averaged_by.variables)
+    groups = tuple({key.partition("/")[0] + "/" for key in variables})
+    _assign(variables, {key: array for key, array in snapshot.arrays.items() if key.startswith(groups)})
+    if averaged_by and averaged_by.iterations.numpy():  # before the first applied update it is all zeros
+        averaged_by.finalize_variable_values(model.trainable_weights)
 
 
 def _variables(run: Run) -> dict[str, keras.Variable]:

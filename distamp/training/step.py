@@ -1,11 +1,13 @@
 """The training step of both the template's loop and `distamp.compile`."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from distamp.cluster.collectives import HOST
 from distamp.cluster.launch import init
@@ -31,6 +33,7 @@ class TrainStep:
         summed: variables, such as a metric's, that `loss_function` adds to and that should count all ranks.
         topics: what ranks may ask for through `votes`. They are counted beside each update, into `carried`.
         report: computes tensors after each update, in the same graph, into `reported`.
+        timed: measure `exchange_seconds`.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class TrainStep:
         summed: Sequence[keras.Variable] = (),
         topics: Sequence[str] = (),
         report: Callable[[], Any] = dict,
+        timed: bool = False,
     ) -> None:
         if not model.trainable_weights:
             raise DistampError("the model has no trainable weights; build it, or unfreeze a layer")
@@ -54,7 +58,8 @@ class TrainStep:
         self.votes = Votes(self._cluster, topics)
         self.eager = eager
         if xla is None:
-            xla = self._cluster.on_gpu and all(layer.supports_jit for layer in self._layers)
+            is_rewritten = tf.config.optimizer.get_experimental_options().get("auto_mixed_precision")  # XLA bypasses it
+            xla = self._cluster.on_gpu and not is_rewritten and all(layer.supports_jit for layer in self._layers)
         self._synchronized = synchronized_among(self._layers) if self._cluster.size > 1 else []
         self._norms_name = f"norms{next(self._cluster.serial_numbers)}"
         if xla and self._synchronized and self._cluster.rank == 0:
@@ -77,19 +82,20 @@ class TrainStep:
         branchless = self.xla or self._cluster.on_gpu
         receive = self._part(lambda buckets: self._update.receive(buckets, branchless=branchless))
 
-        def whole(send: Callable[..., list[tf.Tensor]]) -> Callable[..., Any]:
+        def whole(send: Callable[..., list[tf.Tensor]], exchange: Callable[..., Any]) -> Callable[..., Any]:
             def update(*batch: Any) -> Any:
-                count, buckets = self.votes.count(), send(*batch)
-                ready_at = _time_when_ready(buckets)
-                reduced = self._update.exchange(buckets)
+                count, buckets = self.votes.count() if exchange is not list else tf.zeros(len(topics)), send(*batch)
+                reduced = exchange(buckets)
                 with tf.control_dependencies([count, *reduced]):  # if a rank is lost, none of the update is made
                     receive(reduced)
-                return count, ready_at, report()
+                return count, _seconds_between(buckets, reduced) if is_timed else 0.0, report()
 
             return self.compile(update, xla=False)
 
-        self.update_from_batch = whole(self._part(self._send))
-        self.update_from_held = whole(self._part(self._update.send_held))
+        is_timed = timed and self._cluster.size > 1
+        senders = (self._part(self._send), self._part(self._update.send_held))
+        self.update_from_batch, self.update_from_held = (whole(send, self._update.exchange) for send in senders)
+        self._alone = [whole(send, list) for send in senders]
         self.hold = self.compile(self._hold, xla=self.xla)
         self._begin_alone = self.compile(self._begin, xla=self.xla)
 
@@ -114,9 +120,19 @@ class TrainStep:
         return float(self._update.last_rate.numpy())
 
     @property
-    def ready_at(self) -> float:
-        """The time at which this rank had the last update's gradients ready to send."""
-        return float(self._ready_at.numpy())
+    def exchange_seconds(self) -> float:
+        """How long the last update waited for the sums, once this rank had its gradients ready."""
+        return float(self._exchange_seconds)
+
+    @property
+    def graph(self) -> tf.Graph:
+        """The last trace that has a forward and backward pass."""
+        compiled: Any = self.update_from_batch if self.optimizer.accumulate == 1 else self.hold
+        return compiled.trace.graph
+
+    def stop_exchanging(self) -> None:
+        """From here on each rank trains alone, which serves only to time it."""
+        self.update_from_batch, self.update_from_held = self._alone
 
     def abandon_update(self) -> None:
         """Takes back what the forward passes of an update that cannot be finished have changed."""
@@ -164,16 +180,25 @@ class TrainStep:
         variables = self._update.variables
         return index_gradients(tape.gradient(scaled_loss, variables), range(len(variables))), weight
 
-    def _read(self, count: tf.Tensor, ready_at: tf.Tensor, reported: Any) -> None:
-        self.carried, self._ready_at, self.reported = self.votes.read(count), ready_at, reported
+    def _read(self, count: tf.Tensor, seconds: tf.Tensor, reported: Any) -> None:
+        self.carried, self._exchange_seconds, self.reported = self.votes.read(count), seconds, reported
         self._is_mid_update = False
 
 
-def _time_when_ready(buckets: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The host learns it by copying one number, which holds up nothing on the device."""
+def _seconds_between(buckets: Sequence[tf.Tensor], reduced: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The host learns when the buckets are ready by copying one number, which holds up nothing on the device."""
     number = buckets[-1][0]
-    with tf.device(HOST), tf.control_dependencies(buckets), tf.control_dependencies([tf.identity(number)]):
-        return tf.timestamp()
+    with tf.device(HOST), tf.control_dependencies(buckets):
+        with tf.control_dependencies([tf.identity(number)]):
+            ready = _now()
+        with tf.control_dependencies(reduced):
+            return _now() - ready
+
+
+def _now() -> tf.Tensor:
+    if is_op_determinism_enabled():  # which forbids TensorFlow's own clock
+        return tf.numpy_function(time.time, [], tf.float64)
+    return tf.timestamp()
 
 
 def _size_of(batch: Any) -> tf.Tensor | int:

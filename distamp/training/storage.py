@@ -1,12 +1,14 @@
 """A run's hold on its directory: finds where to go on from, and refuses to mix two runs."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from distamp import run_directory
 from distamp.cluster import replicas
 from distamp.cluster.job import Job
 from distamp.config import Command, yaml_dialect
@@ -15,7 +17,7 @@ from distamp.config.recipe import recipe_changes
 from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.scaling import Plan
-from distamp.training import checkpoint_files, run_directory, state
+from distamp.training import checkpoint_files, state
 from distamp.training.progress import Progress
 from distamp.training.run import Run
 from distamp.training.step import TrainStep
@@ -64,6 +66,9 @@ def open_storage(job: Job, command: Command, data: str) -> Storage:
     replicas.require_same(job.cluster, "config", config)
     replicas.require_same(job.cluster, "data set", data)
     arrays: dict[str, Array] = {}
+
+    if command.benchmark:  # it starts afresh, and leaves any run alone
+        return Storage(Path(os.devnull), config, Progress(config, data, config["train"]["duration"]), arrays)
 
     def open_on_rank_0() -> tuple[str, dict[str, Any]]:
         if command.eval_only:

@@ -1,11 +1,13 @@
 """When the loop's periodic work is due, and how fast the ranks go."""
 
+import operator
 import socket
 import statistics
 import time
 
 from distamp.config.durations import Duration
 from distamp.training.run import Run
+from distamp.training.usage import StepTime
 
 SLOW_RANK_FACTOR = 1.5
 _FEWEST_STEPS = 10  # to call a rank steadily slow
@@ -40,6 +42,15 @@ class Periodic:
         self._since = time.monotonic()
 
 
+class Tally:
+    def __init__(self) -> None:
+        self.steps, self.time = 0, StepTime(0.0, 0.0, 0.0)
+
+    def add(self, spent: StepTime) -> None:
+        self.steps += 1
+        self.time = StepTime(*map(operator.add, self.time, spent))
+
+
 class Pace:
     """Times the training steps with their input. A start's first step compiles, and is left out."""
 
@@ -49,15 +60,22 @@ class Pace:
         self._mark = (run.progress.timed_examples, run.progress.timed_seconds)
         self._busy_seconds: list[float] = []
         self._named: set[int] = set()
+        self.overall, self._recent = Tally(), Tally()  # of this start
 
-    def add_step(self, seconds: float, busy_seconds: float) -> None:
-        """`busy_seconds` end where this rank begins to wait for the others."""
+    def add_step(self, spent: StepTime) -> None:
         if not self._first_step_rate:
-            self._first_step_rate = self._run.plan.global_batch / seconds
+            self._first_step_rate = self._run.plan.global_batch / spent.whole
             return
         self._run.progress.timed_examples += self._run.plan.global_batch
-        self._run.progress.timed_seconds += seconds
-        self._busy_seconds.append(busy_seconds)
+        self._run.progress.timed_seconds += spent.whole
+        self._busy_seconds.append(spent.whole - spent.exchange)
+        self.overall.add(spent)
+        self._recent.add(spent)
+
+    def take_recent(self) -> Tally:
+        """The steps since the last call."""
+        recent, self._recent = self._recent, Tally()
+        return recent
 
     def examples_per_second(self, since: tuple[int, float] = (0, 0.0)) -> float:
         examples, seconds = self._run.progress.timed_examples - since[0], self._run.progress.timed_seconds - since[1]

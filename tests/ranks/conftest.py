@@ -34,12 +34,12 @@ def train(cluster, shared_path):
     from distamp.config import Command, load_config
     from distamp.data import load_data
 
-    def run(*overrides, name="run", eval_only=False, **sections):
+    def run(*overrides, name="run", eval_only=False, benchmark=False, **sections):
         path = shared_path / f"{name}-{os.getpid()}.yaml"
         defaults = {"run_dir": str(shared_path / name), "precision": {"mode": "fp32"}}
         path.write_text(yaml.safe_dump(defaults | sections))
         config = load_config(path, overrides)
-        command, data = Command(config, name, eval_only=eval_only), load_data(config.data)
+        command, data = Command(config, name, eval_only=eval_only, benchmark=benchmark), load_data(config.data)
         supervise(
             lambda job: template.train(job, command, data),
             config.cluster.timeout,

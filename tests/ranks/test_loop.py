@@ -74,7 +74,9 @@ def test_the_run_directory_holds_the_contract_and_its_config_repeats_the_run(clu
     steps, per_epoch, peak = 24 // cluster.size, 12 // cluster.size, 0.05 * cluster.size
     summary, lines = summary_of(run_dir), metrics_of(run_dir)
     assert summary.pop("examples_per_second") > 0
+    assert summary.pop("usage")["compute"] > 0
     assert summary == {
+        "half_precision_share": 0,
         "world_size": cluster.size,
         "global_batch": 8 * cluster.size,
         "learning_rate": pytest.approx(peak),

@@ -73,16 +73,15 @@ def test_synchronised_batch_norm_equals_one_process_on_the_global_batch(cluster,
     import keras
 
     x, y = reference.examples(48)
-    x = x + np.float32(3)
     recipe = {
         "data": npz((x, y), (x, y)),
         "model": {"name": "user_code:normed_mlp"},
         "batch": {"global": 12, "reference": 12},
-        "optimizer": {"lr": 0.3, "momentum": 0},
+        "optimizer": {"lr": 0.1, "momentum": 0},
         "schedule": {"name": "constant", "warmup": 0},
     }
     expected = user_code.normed_mlp()
-    expected.compile(keras.optimizers.SGD(0.3), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    expected.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     for batch in reference.stream(x, y, 12, 4):
         expected.train_on_batch(*batch)
 

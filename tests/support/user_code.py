@@ -1,5 +1,7 @@
 """Models and hooks as a user would write them, named in configs by import path."""
 
+import time
+
 import keras
 import numpy as np
 from keras import layers
@@ -40,6 +42,41 @@ def different_on_each_rank(input_shape, num_outputs):
             layers.Dense(num_outputs),
         ]
     )
+
+
+def partly_fp32(input_shape, num_outputs, count, dtype="float32"):
+    """The first `count` of its two dense layers ignore the run's precision."""
+    first, second = ([dtype] * count + [None] * 2)[:2]
+    dense = [
+        layers.Dense(16, "relu", dtype=first, name="first"),
+        layers.Dense(num_outputs, dtype=second, name="second"),
+    ]
+    return keras.Sequential([keras.Input(input_shape), layers.Flatten(), *dense])
+
+
+def with_a_steep_middle(input_shape, num_outputs):
+    """Gradients grow a thousandfold on their way back from the last layer to the middle one."""
+    middle = layers.Dense(8, kernel_initializer=keras.initializers.RandomNormal(stddev=1e-4), name="middle")
+    stack = [layers.Dense(8), middle, layers.Rescaling(1000), layers.Dense(num_outputs)]
+    return keras.Sequential([keras.Input(input_shape), *stack])
+
+
+class SlowData:
+    """A class of the user's own, with NumPy preprocessing. It is slow on rank 1."""
+
+    num_outputs = 2
+
+    def __init__(self, seconds):
+        self.seconds, self.train, self.test = seconds, self, self
+
+    def __len__(self):
+        return 32
+
+    def read(self, indices, seeds=None):
+        if seeds is None:
+            return np.zeros((len(indices), 70_000)), indices % 2  # so large that each batch is read alone
+        time.sleep(self.seconds * distamp.init().rank)
+        return [np.full(70_000, np.random.default_rng(seed).normal(0, 1e-3)) for seed in seeds], indices % 2
 
 
 def with_softmax(input_shape, num_outputs):
@@ -86,11 +123,11 @@ class AddNoise:
 
 
 class Raise:
-    def __init__(self, rank):
-        self.rank = rank
+    def __init__(self, rank=None, step=2):
+        self.rank, self.step = rank, step
 
     def before_step(self, run):
-        if (run.cluster.rank, run.step) == (self.rank, 2):
+        if self.rank in (None, run.cluster.rank) and run.step == self.step:
             raise OSError("the disk is on fire")
 
 

@@ -9,14 +9,15 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from distamp.errors import DistampError
 
 CONFIG, METRICS, WEIGHTS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "model.weights.h5", "checkpoints"
-SUMMARY, STOPPED = "summary.json", "stopped.json"
+SUMMARY, STOPPED, INPUTS = "summary.json", "stopped.json", "inputs.json"
+TENSORBOARD, TIMELINE, GRADIENTS = "tensorboard", "timeline.json", "gradients.jsonl"
 _CONFIG_HEADER = "# The resolved config of this run. distamp writes it anew at each start.\n"
 _LOCK_WAIT = 5  # seconds for the ranks of a job that has just been killed to go
 
@@ -105,6 +106,27 @@ def sync(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def append(path: Path, content: bytes) -> None:
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(content)
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The lines of a .jsonl file, but for one that a kill has torn or that is just being written."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+def keep_records(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
+    if path.exists():
+        write_text(path, "".join(map(to_json, filter(is_kept, read_records(path)))))
 
 
 def is_our_config(path: Path) -> bool:

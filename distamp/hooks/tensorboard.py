@@ -1,0 +1,35 @@
+"""The run's scalars as TensorBoard's event files, which are TFRecords. Writing them needs no TensorBoard."""
+
+import time
+from typing import Any
+
+from tensorflow.core.util.event_pb2 import Event, SessionLog
+
+from distamp import run_directory as files
+from distamp.data.record_format import framed
+from distamp.training.run import Run
+
+
+class TensorBoard:
+    def on_start(self, run: Run) -> None:
+        self._path = run.directory / files.TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
+        self._write(file_version="brain.Event:2")
+        # This makes TensorBoard forget the steps that a killed run had made beyond its checkpoint.
+        self._write(step=run.step + 1, session_log={"status": SessionLog.START})
+
+    def on_log(self, run: Run, record: dict[str, Any]) -> None:
+        self._write_scalars(run, "train", record)
+        self._write_scalars(run, "usage", run.usage)
+
+    def on_eval(self, run: Run, record: dict[str, Any]) -> None:
+        self._write_scalars(run, "eval", record["eval"])
+
+    def _write_scalars(self, run: Run, group: str, record: dict[str, Any]) -> None:
+        numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+        values = [
+            {"tag": f"{group}/{n}", "simple_value": v} for n, v in numbers.items() if n not in ("step", "examples")
+        ]
+        self._write(step=run.step, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        files.append(self._path, framed(Event(wall_time=time.time(), **fields).SerializeToString()))
