@@ -1,92 +1,170 @@
-"""Times distamp beside Horovod's gradient tape, in turns, and prints a table of examples a second.
+"""Times distamp beside its peers, in turns, and prints tables of speed, start-up and memory.
 
-python benchmarks/compare.py [--precision fp32] [--ranks 2] [--repeats 3] [WORKLOAD ...]
+python benchmarks/compare.py --photos FOLDER_OF_JPEGS [--precision fp32] [--ranks 2] [--repeats 3] [WORKLOAD ...]
+
+PyTorch takes part if it is installed: pip install '.[benchmark]'.
 """
 
 import argparse
+import collections
+import importlib.util
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from workloads import LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, write_arrays
+from workloads import LEARNING_RATE, WARM_UP_STEPS, WEIGHT_DECAY, WORKLOADS, write_data
 
 HERE = Path(__file__).resolve().parent
-CONTENDERS = ("tape", "tuned tape", "train.py", "fit")
+TENSORFLOW_PEERS = ("tape", "tape, XLA", "MWMS")
+CONTENDERS = ("stock tape", *TENSORFLOW_PEERS, "DDP", "train.py", "fit")
+MAIN = ("mlp", "cnn", "resnet20", "resnet50", "gpt")
 
 
-def command_for(contender, name, precision, ranks, arrays, folder):
-    """The arguments after `python`, and the environment to add."""
-    workload = WORKLOADS[name]
-    if contender == "train.py":
-        config = {
-            "run_dir": str(folder),
-            "data": {"name": "npz", "path": str(arrays)},
-            "model": {"name": workload.model},
-            "batch": {"per_rank": workload.batch, "reference": workload.batch * ranks},
-            "train": {"duration": f"{workload.steps + 1} steps"},
-            "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY},
-            "schedule": {"name": "constant", "warmup": 0},
-            "precision": {"mode": precision},
-            "eval": {"every": "1000 epochs"},
-        }
-        folder.with_suffix(".yaml").write_text(json.dumps(config))
-        return [HERE.parent / "train.py", folder.with_suffix(".yaml")], {}
-    script = HERE / ("distamp_fit.py" if contender == "fit" else "horovod_tape.py")
-    # Everything that distamp sets for itself and that a peer can have through the environment alone.
+def config_for(workload, precision, ranks, data, folder):
+    options = {"image_folder": {"size": workload.shape[0]}, "text": {"context": workload.shape[0], "test_share": 0.001}}
+    return {
+        "run_dir": str(folder / "run"),
+        "data": {
+            "name": workload.data,
+            "path": str(data),
+            "augment": workload.augment,
+            **options.get(workload.data, {}),
+        },
+        "model": {"name": workload.model},
+        "batch": {"per_rank": workload.batch, "reference": workload.batch * ranks},
+        "train": {"duration": f"{WARM_UP_STEPS + workload.steps} steps"},
+        "optimizer": {"name": "adamw", "lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY},
+        "schedule": {"name": "constant", "warmup": 0},
+        "precision": {"mode": precision},
+        "eval": {"every": "1000 epochs"},
+        "hooks": [{"name": "workloads:Clock", "result": str(folder / "result"), "steps": workload.steps}],
+    }
+
+
+def peer_settings(ranks):
+    """All that distamp sets for itself, and that a peer can have through the environment alone."""
     threads = str(max(len(os.sched_getaffinity(0)) // ranks, 1))
-    tuning = {
+    return {
+        **dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"], threads),
         "TF_ENABLE_ONEDNN_OPTS": "1",
-        "TF_NUM_INTRAOP_THREADS": threads,
-        "TF_NUM_INTEROP_THREADS": threads,
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "HOROVOD_CYCLE_TIME": "0.25",
     }
-    return [script, name, precision, arrays, folder], tuning if contender == "tuned tape" else {}
 
 
-def measure(contender, name, precision, ranks, arrays):
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "run")
-        arguments, environment = command_for(contender, name, precision, ranks, arrays, folder)
-        done = subprocess.run(
-            ["horovodrun", "-np", str(ranks), sys.executable, *arguments],
-            env={**os.environ, **environment},
-            cwd=HERE,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if done.returncode:
-            sys.exit(f"{contender} failed on {name}:\n{done.stdout}{done.stderr}")
-        return json.loads((folder / "summary.json").read_text())["examples_per_second"]
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launches_for(contender, name, precision, ranks, data, folder, launcher=(), options=()):
+    """A command and its added environment for each process to start."""
+    horovodrun = ["horovodrun", *launcher, "-np", str(ranks), sys.executable]
+    trial, tuned = [name, precision, data, folder / "result"], peer_settings(ranks)
+    if contender == "train.py":
+        (folder / "config.yaml").write_text(json.dumps(config_for(WORKLOADS[name], precision, ranks, data, folder)))
+        return [([*horovodrun, HERE.parent / "train.py", folder / "config.yaml", *options], {})]
+    if contender == "MWMS":
+        cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(ranks)]}
+        tasks = (json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(ranks))
+        return [([sys.executable, "multi_worker.py", *trial], tuned | {"TF_CONFIG": task}) for task in tasks]
+    if contender == "DDP":
+        meeting = tuned | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks))
+        return [([sys.executable, "torch_ddp.py", *trial], meeting | place) for place in places]
+    if contender == "fit":
+        return [([*horovodrun, "distamp_fit.py", *trial], {})]
+    command = [*horovodrun, "horovod_tape.py", *trial, *["xla"] * ("XLA" in contender), *options]
+    return [(command, {} if contender == "stock tape" else tuned)]
+
+
+def measure(contender, name, precision, ranks, data, **how):
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
+        started = time.time()
+        processes = [
+            subprocess.Popen(command, env=os.environ | settings, cwd=HERE, stdout=log, stderr=log)
+            for command, settings in launches_for(contender, name, precision, ranks, data, Path(scratch), **how)
+        ]
+        for process in processes:
+            process.wait()
+        if not Path(scratch, "result").exists():
+            sys.exit(f"{contender} failed on {name}:\n{Path(log.name).read_text()}")
+        figures = json.loads(Path(scratch, "result").read_text())
+    return figures | {"start_up": figures["first_step_at"] - started}
+
+
+def spread(values, digits=0):
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
+
+
+def print_table(title, columns, rows):
+    print(f"\n{title}\n\n| workload | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for name, cells in rows.items():
+        print(f"| {name} | {' | '.join(cells.get(column, '') for column in columns)} |")
+
+
+def print_results(readings):
+    def column(figure, show):
+        return {name: {c: show([r[figure] for r in runs]) for c, runs in row.items()} for name, row in readings.items()}
+
+    rates = column("examples_per_second", lambda values: spread(values, digits=int(max(values) < 100)))
+    print_table("examples a second: median (lowest-highest)", CONTENDERS, rates)
+    ratios = collections.defaultdict(dict)
+    for name, row in column("examples_per_second", statistics.median).items():
+        row["best TensorFlow peer"] = max(row.get(peer, 0) for peer in TENSORFLOW_PEERS)
+        pairs = [("train.py", peer) for peer in ("best TensorFlow peer", "DDP", "stock tape")]
+        for ours, peer in [*pairs, ("fit", "best TensorFlow peer")]:
+            if row.get(ours) and row.get(peer):
+                ratios[f"{ours} / {peer}"][name] = row[ours] / row[peer]
+    for of in ratios.values():
+        of["geometric mean"] = statistics.geometric_mean(of.values())
+    rows = {
+        name: {pair: f"{of[name]:.2f}" for pair, of in ratios.items() if name in of}
+        for name in [*readings, "geometric mean"]
+    }
+    print_table("ratios of those medians", list(ratios), rows)
+    print_table(
+        "seconds from launch to first step", CONTENDERS, column("start_up", lambda v: f"{statistics.median(v):.1f}")
+    )
+    print_table(
+        "peak memory of rank 0, in MB",
+        CONTENDERS,
+        column("peak_memory", lambda v: f"{statistics.median(v) / 1e6:,.0f}"),
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:-1], help=", ".join(WORKLOADS))
+    parser.add_argument("--photos", type=Path, help="a folder of real JPEGs, for resnet50")
     parser.add_argument("--precision", choices=["fp32", "fp16", "bf16"], default="fp32")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", action="append", choices=CONTENDERS, metavar="CONTENDER")
     options = parser.parse_args()
 
-    print(f"examples/s in {options.precision} on {options.ranks} ranks: median (lowest-highest) of {options.repeats}\n")
-    print("| workload |", " | ".join(CONTENDERS), "| train.py / tape | train.py / tuned | fit / tuned |")
-    print("|---" * (len(CONTENDERS) + 4) + "|")
-    for name in options.workloads:
-        rates = {contender: [] for contender in CONTENDERS}
-        with tempfile.NamedTemporaryFile(suffix=".npz") as arrays:
-            write_arrays(WORKLOADS[name], Path(arrays.name))
+    readings = {name: collections.defaultdict(list) for name in options.workloads}
+    for name, row in readings.items():
+        has_torch = name in MAIN and importlib.util.find_spec("torch")
+        contenders = [each for each in options.only or CONTENDERS if each != "DDP" or has_torch]
+        with tempfile.TemporaryDirectory() as scratch:
+            data = write_data(WORKLOADS[name], Path(scratch), options.photos)
             for _ in range(options.repeats):
-                for contender, readings in rates.items():
-                    readings.append(measure(contender, name, options.precision, options.ranks, arrays.name))
-        tape, tuned, template, fit = (statistics.median(readings) for readings in rates.values())
-        cells = [f"{statistics.median(r):,.0f} ({min(r):,.0f}-{max(r):,.0f})" for r in rates.values()]
-        ratios = [f"{ratio:.2f}" for ratio in (template / tape, template / tuned, fit / tuned)]
-        print("|", " | ".join([name, *cells, *ratios]), "|", flush=True)
+                for contender in contenders:
+                    row[contender].append(measure(contender, name, options.precision, options.ranks, data))
+                    print(f"{name}, {contender}: {row[contender][-1]['examples_per_second']:,.1f}", file=sys.stderr)
+                # A peer that is far behind the best of its kind is not run again.
+                rates = {each: row[each][0]["examples_per_second"] for each in contenders if each in TENSORFLOW_PEERS}
+                contenders = [
+                    each for each in contenders if each not in rates or rates[each] > 0.7 * max(rates.values())
+                ]
+    print_results(readings)
 
 
 if __name__ == "__main__":

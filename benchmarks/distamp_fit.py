@@ -1,7 +1,4 @@
-"""distamp as a library: stock Keras AdamW under `model.fit`."""
-
-import pkgutil
-import time
+"""distamp as a library: stock Keras AdamW under `model.fit`, on the peers' own pipeline."""
 
 import distamp
 import workloads
@@ -10,16 +7,17 @@ cluster = distamp.init()
 
 import keras  # noqa: E402
 
-workload, precision, (x, y), folder = workloads.from_command_line()
-distamp.set_precision(precision)
-model = pkgutil.resolve_name(workload.model)(workload.shape, 10)
-optimizer = keras.optimizers.AdamW(workloads.LEARNING_RATE, workloads.WEIGHT_DECAY)
-optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
-distamp.compile(model, optimizer, loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+import keras_peer  # noqa: E402
 
-batches = distamp.shard((x.astype("float32") / 255, y), workload.batch).repeat()
-model.fit(batches, steps_per_epoch=1, verbose=0)
-started = time.perf_counter()
-model.fit(batches, steps_per_epoch=workload.steps, verbose=0)
-if cluster.rank == 0:
-    workloads.report(folder, workload.steps * workload.batch * cluster.size, time.perf_counter() - started)
+trial = workloads.Trial.from_command_line()
+workload = trial.workload
+model, optimizer = keras_peer.model_and_optimizer(trial)
+distamp.compile(model, optimizer, loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+batches = keras_peer.batches(workload, trial.data, cluster.rank, cluster.size, scaled=True)
+clock = workloads.Clock(trial.result, workload.steps)
+ticking = keras.callbacks.LambdaCallback(
+    on_train_batch_end=lambda *_: clock.tick(cluster.rank, workload.batch * cluster.size)
+)
+model.fit(
+    batches, steps_per_epoch=workloads.WARM_UP_STEPS + workload.steps, callbacks=[ticking], shuffle=False, verbose=0
+)

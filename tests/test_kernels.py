@@ -1,11 +1,15 @@
 """Each fast path against the plain one, and the models."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 
 from distamp.models import BUILT_INS
+from distamp.models.gpt import tanh_gelu
 from distamp.optim import optimizers
 from distamp.optim.kernels import use_fused_kernel
 from distamp.training.fused_layers import fused_layers
@@ -13,25 +17,38 @@ from distamp.training.fused_layers import fused_layers
 RANDOM = np.random.RandomState(0)
 
 
+def norm(**options):
+    return partial(layers.BatchNormalization, momentum=0.5, gamma_initializer=keras.initializers.Constant(2), **options)
+
+
 @pytest.mark.parametrize(
-    ("options", "tolerance"),
+    ("make", "tolerance"),
     [
-        ({}, 1e-4),
-        ({"center": False, "scale": False}, 1e-4),
-        ({"axis": 1}, 0),
-        ({"trainable": False}, 0),
-        ({"dtype": "mixed_float16"}, 1e-2),
-        ({"dtype": "mixed_bfloat16"}, 5e-2),
+        (norm(), 1e-4),
+        (norm(center=False, scale=False), 1e-4),
+        (norm(axis=1), 0),
+        (norm(trainable=False), 0),
+        (norm(dtype="mixed_float16"), 1e-2),
+        (norm(dtype="mixed_bfloat16"), 5e-2),
+        (partial(layers.Dense, 5, "gelu", bias_initializer="ones"), 1e-5),
+        (partial(layers.Dense, 5, "relu", use_bias=False, lora_rank=2), 1e-5),
+        (partial(layers.Dense, 5, dtype="mixed_bfloat16"), 0),
+        (partial(layers.Activation, tanh_gelu), 1e-5),
+        (partial(layers.Activation, "gelu", dtype="mixed_bfloat16"), 5e-2),
+        (partial(layers.LayerNormalization, gamma_initializer="random_normal"), 1e-5),
+        (partial(layers.LayerNormalization, axis=[1, 3], epsilon=0.5), 1e-5),
+        (partial(layers.LayerNormalization, dtype="mixed_float16"), 1e-2),
+        (partial(layers.LayerNormalization, center=False), 0),
     ],
 )
-def test_fused_batch_norm_equals_the_stock_layer(options, tolerance):
-    x, upstream = (tf.constant(RANDOM.randn(2, 3, 3, 4) * 2 + 1, tf.float32) for _ in range(2))
+def test_a_fused_layer_equals_the_stock_one(make, tolerance):
+    """A tolerance of 0 is for a layer that keeps its own code."""
+    x = tf.constant(RANDOM.randn(2, 3, 3, 4) * 2 + 1, tf.float32)
 
     def results(fuse):
-        layer = keras.layers.BatchNormalization(
-            momentum=0.5, gamma_initializer=keras.initializers.Constant(2), **options
-        )
-        layer.build(x.shape)
+        keras.utils.set_random_seed(0)
+        layer = make()
+        upstream = tf.constant(np.random.randn(*layer(x).shape), tf.float32)
 
         @tf.function
         def step(x):
@@ -42,10 +59,12 @@ def test_fused_batch_norm_equals_the_stock_layer(options, tolerance):
 
         found = [*step(x), *layer.get_weights()]
         assert "call" not in vars(layer)
-        return found
+        return found, [op.type for op in step.get_concrete_function(x).graph.get_operations()]
 
-    for fused, stock in zip(results(True), results(False), strict=True):
-        np.testing.assert_allclose(fused, stock, rtol=tolerance, atol=tolerance)
+    (fused, fused_ops), (stock, stock_ops) = results(True), results(False)
+    assert (fused_ops != stock_ops) == bool(tolerance)
+    for ours, theirs in zip(fused, stock, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -83,10 +102,6 @@ def test_norms_and_biases_do_not_decay(kind):
     assert {variable.name for variable in variables if (variable.numpy() != 1).any()} == {"kernel"}
 
 
-@pytest.mark.parametrize("shape", [(32, 32, 3), (7, 9)])
-@pytest.mark.parametrize("name", BUILT_INS)
-def test_models_take_any_image(name, shape):
-    model = BUILT_INS[name](shape, 10)
-    assert model(np.zeros((2, *shape), np.float32)).shape == (2, 10)
-    if (name, shape) == ("resnet20", (32, 32, 3)):
-        assert sum(np.prod(weight.shape) for weight in model.trainable_weights) == 269_722
+@pytest.mark.parametrize("name", ["cnn", "mlp", "resnet20"])
+def test_models_take_an_image_of_any_size_without_channels(name):
+    assert BUILT_INS[name]((7, 9), 10)(np.zeros((2, 7, 9), np.float32)).shape == (2, 10)

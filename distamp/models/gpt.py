@@ -39,8 +39,13 @@ def gpt(
     x = layers.Dropout(dropout)(embedding(inputs))
     for _ in range(depth):
         x = added(x, CausalAttention(heads)(dense(3 * width)(normed(x))))
-        x = added(x, ops.gelu(dense(4 * width)(normed(x)), approximate=True))
+        x = added(x, layers.Activation(tanh_gelu)(dense(4 * width)(normed(x))))
     return keras.Model(inputs, embedding(normed(x), to_logits=True), name="gpt")
+
+
+@keras.saving.register_keras_serializable("distamp")
+def tanh_gelu(x: Any) -> Any:
+    return ops.gelu(x, approximate=True)
 
 
 @keras.saving.register_keras_serializable("distamp")

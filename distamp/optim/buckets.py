@@ -1,5 +1,6 @@
 """Packs many tensors into a few flat ones, in an order that depends on their shapes alone."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,20 +24,29 @@ class Buckets:
             self._members[-1].append(index)
             filled += size
         for members in self._members:
-            members.sort(key=lambda index: self._sizes[index] % _ALIGNMENT != 0)
+            members.sort(key=self._is_odd)
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [
-            tf.concat([tf.reshape(tf.cast(tensors[index], tf.float32), [-1]) for index in members], axis=0)
-            for members in self._members
+        flat = [
+            _reshaped(tf.cast(tensor, tf.float32), [size]) for tensor, size in zip(tensors, self._sizes, strict=True)
         ]
+        return [tf.concat([flat[index] for index in members], axis=0) for members in self._members]
 
     def unpack(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        tensors = {}
+        tensors: dict[int, tf.Tensor] = {}
         for bucket, members in zip(buckets, self._members, strict=True):
             start = 0
-            for index in members:
-                size = self._sizes[index]
-                tensors[index] = tf.reshape(tf.slice(bucket, [start], [size]), self._shapes[index])
-                start += size
-        return [tensors[index] for index in range(len(tensors))]
+            for _, group in itertools.groupby(members, self._is_odd):  # one odd size would have all of them copied
+                sizes = {index: self._sizes[index] for index in group}
+                part = tf.slice(bucket, [start], [sum(sizes.values())])
+                tensors.update(zip(sizes, tf.split(part, list(sizes.values())), strict=True))
+                start += sum(sizes.values())
+        return [_reshaped(tensors[index], shape) for index, shape in enumerate(self._shapes)]
+
+    def _is_odd(self, index: int) -> bool:
+        return self._sizes[index] % _ALIGNMENT != 0
+
+
+def _reshaped(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+    """Most of a model's variables are flat already, and each op saved shortens the start."""
+    return tensor if tensor.shape == shape else tf.reshape(tensor, shape)

@@ -56,4 +56,4 @@ class _Group:
         if self._variables:
             self.kept.assign(flat)
             for variable, value in zip(self._variables, self._buckets.unpack([flat]), strict=True):
-                variable.value.assign(tf.cast(value, variable.dtype))
+                variable.value.assign(tf.cast(value, variable.dtype), read_value=False)

@@ -9,12 +9,13 @@ import tensorflow as tf
 from distamp.config import schema
 from distamp.config.imports import construct
 from distamp.optim import kernels
+from distamp.optim.inspection import tf_variable
 
 _NORMS_AND_BIASES = ("bias", "beta", "gamma", "scale")
 
 
 class _SelectiveDecay(keras.Optimizer):
-    """Leaves weight decay to `update_step`, and knows which variables get it."""
+    """Leaves weight decay to the update, and knows which variables get it."""
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         super().build(variables)
@@ -40,8 +41,9 @@ class SGD(_SelectiveDecay, keras.optimizers.SGD):
     """Momentum with L2 decay. The rate stays out of the buffer, so a warm-up needs no correction
     (Goyal et al. 2017, equation 9)."""
 
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        kernels.momentum(self, self.with_decay(gradient, variable), variable, learning_rate, rate_in_buffer=False)
+    def _backend_update_step(self, gradients: kernels.Tensors, variables: kernels.Variables, rate: tf.Tensor) -> None:
+        decayed = list(map(self.with_decay, gradients, map(tf_variable, variables)))
+        kernels.momentum(self, decayed, variables, rate, rate_in_buffer=False)
 
 
 @keras.saving.register_keras_serializable("distamp")
@@ -57,7 +59,7 @@ class LARS(_SelectiveDecay, keras.optimizers.SGD):
         if self.is_matrix(variable):
             norm = _norm(variable)
             rate *= _ratio_or_one(self.trust * norm, _norm(gradient) + self.decay_of(variable) * norm)
-        kernels.momentum(self, self.with_decay(gradient, variable), variable, rate)
+        kernels.momentum(self, [self.with_decay(gradient, variable)], [variable], rate)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "trust": self.trust}
@@ -67,12 +69,9 @@ class LARS(_SelectiveDecay, keras.optimizers.SGD):
 class AdamW(_SelectiveDecay, keras.optimizers.Adam):
     """Adam with decoupled decay (Loshchilov and Hutter 2019), which is multiplied by the learning rate."""
 
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
-        if decay := self.decay_of(variable):
-            kernels.decay(variable, learning_rate, decay)
-        # The kernel adds epsilon before the bias correction, and the paper after it.
-        epsilon = self.epsilon * tf.sqrt(1 - kernels.beta_powers(self)[1])
-        kernels.adam(self, gradient, variable, learning_rate, epsilon)
+    def _backend_update_step(self, gradients: kernels.Tensors, variables: kernels.Variables, rate: tf.Tensor) -> None:
+        kernels.decay(self, list(filter(self.is_matrix, variables)))
+        kernels.adam(self, gradients, variables, rate, as_paper=True)
 
 
 @keras.saving.register_keras_serializable("distamp")

@@ -59,7 +59,7 @@ class Update:
     def hold(self, gradients: Gradients, weight: tf.Tensor | float) -> None:
         """Adds a micro-batch to the sums, in fp32."""
         for index, gradient in gradients.items():
-            self._sums[index].assign_add(gradient)
+            self._sums[index].assign_add(gradient, read_value=False)
         self._summed.update(gradients)
         self.held_weight.assign_add(weight)
 
@@ -67,7 +67,7 @@ class Update:
         sums = {index: self._sums[index] for index in sorted(self._summed)}
         buckets = self.send({i: total.read_value() for i, total in sums.items()}, self.held_weight.read_value())
         for total in [*sums.values(), self.held_weight]:
-            total.assign(tf.zeros(total.shape))
+            total.assign(tf.zeros(total.shape), read_value=False)
         return buckets
 
     def send(self, gradients: Gradients, weight: tf.Tensor | float) -> list[tf.Tensor]:
@@ -139,7 +139,7 @@ def _select(condition: tf.Tensor, change: Callable[[], None], touched: Sequence[
     before = [variable.read_value() for variable in variables]
     change()
     for variable, value in zip(variables, before, strict=True):
-        variable.assign(tf.where(condition, variable, value))
+        variable.assign(tf.where(condition, variable, value), read_value=False)
 
 
 def _branch(condition: tf.Tensor, change: Callable[[], None], touched: Sequence[keras.Variable]) -> None:

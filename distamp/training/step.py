@@ -1,5 +1,6 @@
 """The training step of both the template's loop and `distamp.compile`."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,6 +66,9 @@ class TrainStep:
         if xla and self._synchronized and self._cluster.rank == 0:
             print("note: XLA is off, since it cannot compile the allreduce in synchronised batch norm", flush=True)
         self.xla = xla and not eager and not self._synchronized
+        # XLA fuses by itself, and an eager step is for reading the layers' own code.
+        is_plain = self.xla or eager or os.environ.get("DISTAMP_FUSE_LAYERS") == "0"
+        self._fused = [] if is_plain else self._layers
         # The sum of the applied updates' losses. It travels with them, so a NaN loss skips the update.
         self.loss_sum = keras.Variable(0.0, dtype="float32", trainable=False, name="loss_sum")
         self.carried: dict[str, int] = {}
@@ -169,8 +173,7 @@ class TrainStep:
     def _backward(self, batch: Any) -> tuple[Gradients, tf.Tensor]:
         # A short batch counts for less, so that every example has the same say on any number of ranks.
         weight = tf.cast(_size_of(batch), tf.float32) / self._full_batch
-        # XLA fuses by itself.
-        fused = fused_layers([] if self.xla else self._layers)
+        fused = fused_layers(self._fused, on_gpu=self._cluster.on_gpu)
         with tf.GradientTape() as tape, fused, synchronized(self._synchronized, self._cluster, self._norms_name):
             loss = tf.cast(self._loss_function(batch), tf.float32) * weight
             scaled_loss = self.optimizer.scale_loss(loss)

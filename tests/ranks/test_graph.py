@@ -75,6 +75,12 @@ def test_the_cpu_step_has_fused_kernels_and_a_branch_that_the_reader_finds(clust
     assert waits_of(whole) == {"If"}
 
 
+def test_fused_layers_have_an_off_switch(cluster, monkeypatch):
+    monkeypatch.setenv("DISTAMP_FUSE_LAYERS", "0")
+    whole, _ = make_step(cluster, [])
+    assert "FusedBatchNormV3" not in {node.op for node, _ in whole}
+
+
 def test_many_buckets_give_the_average(cluster, monkeypatch):
     import keras
 
