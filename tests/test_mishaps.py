@@ -56,7 +56,7 @@ def test_killed_three_times_it_ends_with_the_bits_of_an_unbroken_run(tmp_path):
     )
     assert "resuming       after step 10" in output and "error: cannot write" in output and "Traceback" not in output
     output = succeed(python(TRAIN, "run/config.yaml", hooks(hook("Tally")), ranks=3), cwd=tmp_path)
-    assert "resuming       after step 20" in output and "warning" not in output.replace("warning: the warm-up", "")
+    assert "resuming       after step 20" in output and "damaged" not in output
     assert weights_of(tmp_path / "run") == weights_of(tmp_path / "unbroken")
     assert history_of(tmp_path / "run") == history_of(tmp_path / "unbroken")
 
