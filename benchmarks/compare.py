@@ -48,13 +48,14 @@ def config_for(workload, precision, ranks, data, folder):
 
 
 def peer_settings(ranks):
-    """All that distamp sets for itself, and that a peer can have through the environment alone."""
+    """All that distamp sets for itself, and that a peer can have with no change to its step."""
     threads = str(max(len(os.sched_getaffinity(0)) // ranks, 1))
     return {
         **dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"], threads),
         "TF_ENABLE_ONEDNN_OPTS": "1",
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "HOROVOD_CYCLE_TIME": "0.25",
+        "PEER_RANKS": str(ranks),
     }
 
 
@@ -73,7 +74,10 @@ def launches_for(contender, name, precision, ranks, data, folder, launcher=(), o
     if contender == "MWMS":
         cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(ranks)]}
         tasks = (json.dumps({"cluster": cluster, "task": {"type": "worker", "index": rank}}) for rank in range(ranks))
-        return [([sys.executable, "multi_worker.py", *trial], tuned | {"TF_CONFIG": task}) for task in tasks]
+        return [
+            ([sys.executable, "multi_worker.py", *trial], tuned | {"TF_CONFIG": task, "RANK": str(rank)})
+            for rank, task in enumerate(tasks)
+        ]
     if contender == "DDP":
         meeting = tuned | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
         places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks))

@@ -38,7 +38,8 @@ def measure(inside, data, contender, options):
         ((command, settings),) = compare.launches_for(
             contender, NAME, "fp32", 2, data, folder, ["-H", "a:1,b:1"], options
         )
-        one_core_each = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}  # the hosts share this machine
+        # The two hosts share this machine's cores.
+        one_core_each = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "PEER_RANKS": "0"}
         subprocess.run(
             inside(compare.HERE, *command), env=environment(**settings | one_core_each), check=True, capture_output=True
         )

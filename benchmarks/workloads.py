@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import pkgutil
 import resource
 import sys
 import time
@@ -91,6 +93,9 @@ class Trial(NamedTuple):
     @classmethod
     def from_command_line(cls):
         name, precision, data, result, *options = sys.argv[1:]
+        if ranks := int(os.environ.get("PEER_RANKS", 0)):  # the binding that distamp gives its own ranks
+            rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["RANK"])
+            pkgutil.resolve_name("distamp.cluster.hardware:bind")(rank, [os.sched_getaffinity(0)] * ranks)
         return cls(name, precision, Path(data), Path(result), options)
 
     @property

@@ -14,9 +14,10 @@ source "$project/launch/environment.sh"
 require_distamp
 
 listing='' ranks='' interface=''
+export DISTAMP_BIND=${DISTAMP_BIND-0}
 while (($#)); do
     case $1 in
-        -b | --bind) export DISTAMP_BIND=1; shift; continue ;;
+        -b | --bind) DISTAMP_BIND=1; shift; continue ;;
         -H | --hosts) listing=${2-} ;;
         -f | --hostfile) listing=$(cat -- "${2-}") || fail "cannot read the hostfile '${2-}'" ;;
         -n | -np | --ranks) ranks=${2-}; require_count "$1" "$ranks" ;;

@@ -137,7 +137,7 @@ def test_plots_of_a_finished_and_a_live_run(run_dir, tmp_path, monkeypatch):
     (live := tmp_path / "live").mkdir()
     lines = (run_dir / "metrics.jsonl").read_text().splitlines(keepends=True)
     (live / "metrics.jsonl").write_text("".join(lines[:3]) + lines[3][:20])
-    succeed(["distamp", "plot", run_dir, live], cwd=tmp_path)
+    succeed(["distamp", "plot", run_dir, live], cwd=tmp_path, PYTHONPATH="")
     colours = {colour[:3] for _, colour in Image.open(tmp_path / "plot.png").getcolors(2**24)}
     assert colours >= {(31, 119, 180), (255, 127, 14)}
 

@@ -51,14 +51,22 @@ def test_a_bound_rank_takes_the_cores_of_its_gpu_or_its_own_part(tmp_path, monke
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
-    bound = {}
+    bound, everything = {}, set(range(12))
     monkeypatch.setattr(os, "sched_setaffinity", bound.__setitem__)
+
+    def cores_of(local_rank, gpus=(), wish="", allowed=(everything,) * 2):
+        bound.clear()
+        monkeypatch.setattr(hardware, "driver_gpus", lambda: gpus)
+        monkeypatch.setenv("DISTAMP_BIND", wish)
+        hardware.bind(local_rank, allowed)
+        return bound.get(os.getpid(), allowed[local_rank])
+
     gpus = ["GPU-0", "GPU-1"]
-    for listed, local_rank, cores in [(gpus, 1, range(8, 12)), (gpus, 0, range(12)), ([], 1, range(6, 12))]:
-        monkeypatch.setattr(hardware, "driver_gpus", lambda listed=listed: listed)
-        hardware.bind(local_rank, 2)
-        assert bound[os.getpid()] == set(cores)
+    assert cores_of(1, gpus, "1") == {8, 9, 10, 11}
+    assert cores_of(0, gpus, "1") == cores_of(1, gpus) == cores_of(1, wish="0") == everything
+    assert cores_of(1) == set(range(6, 12))
+    assert cores_of(1, allowed=[{0, 1}, {2, 3}]) == {2, 3}  # as a scheduler has bound them
+    assert cores_of(2, allowed=[{0, 1}] * 3) == {0, 1}
 
 
 def test_new_overwrites_nothing(tmp_path):

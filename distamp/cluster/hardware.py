@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -29,7 +30,7 @@ def driver_gpus() -> list[str]:
 
 
 def cores_near(gpu: str) -> set[int]:
-    """The cores of the socket that this GPU hangs on. None if the driver or the kernel does not say."""
+    """The cores of the socket that this GPU hangs on. Empty if the driver or the kernel does not say."""
     query = ["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader", "-i", gpu]
     address = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip().lower()
     listing = PCI_DEVICES / address[-12:] / "local_cpulist"  # the driver gives the domain four more digits
@@ -37,14 +38,19 @@ def cores_near(gpu: str) -> set[int]:
     return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
 
 
-def bind(local_rank: int, local_size: int) -> None:
-    """Keeps this process on the cores near its GPU, or without one on its own part of the cores."""
-    allowed, gpus = os.sched_getaffinity(0), driver_gpus()
-    if gpus:
+def bind(local_rank: int, cores_of_local_ranks: Sequence[set[int]]) -> None:
+    """Keeps a CPU rank on its own part of the cores, or with DISTAMP_BIND=1 a GPU's rank on the cores near that GPU.
+
+    Unbound, the kernel often wakes two ranks that have just met in an exchange on the same core.
+    """
+    allowed, gpus, wish = cores_of_local_ranks[local_rank], driver_gpus(), os.environ.get("DISTAMP_BIND")
+    share = len(allowed) // len(cores_of_local_ranks)
+    if gpus and wish == "1":
         cores = cores_near(gpus[local_rank % len(gpus)]) & allowed
+    elif not gpus and wish != "0" and all(cores == allowed for cores in cores_of_local_ranks):
+        cores = set(sorted(allowed)[local_rank * share :][:share])
     else:
-        share = max(len(allowed) // local_size, 1)
-        cores = set(sorted(allowed)[local_rank * share % len(allowed) :][:share])
+        return
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores or allowed)

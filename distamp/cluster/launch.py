@@ -61,9 +61,9 @@ def init() -> "Cluster":
     if launcher.uses_gloo():
         sharers = [os.sched_getaffinity(0)] * hvd.local_size()  # Gloo's launcher binds nothing
     else:
-        if os.environ.get("DISTAMP_BIND") == "1":
-            hardware.bind(hvd.local_rank(), hvd.local_size())
-        sharers = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).allgather(os.sched_getaffinity(0))
+        neighbours = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+        hardware.bind(hvd.local_rank(), neighbours.allgather(os.sched_getaffinity(0)))
+        sharers = neighbours.allgather(os.sched_getaffinity(0))
 
     # Both come before the first tensor, which fixes TensorFlow's devices and pools.
     seat = devices.take_seat(hvd.local_rank())

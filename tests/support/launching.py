@@ -21,7 +21,7 @@ def environment(**extra):
     return {
         **os.environ,
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
-        "PYTHONPATH": str(ROOT / "tests/support"),
+        "PYTHONPATH": os.pathsep.join([f"{ROOT}/tests/support", f"{ROOT}/tests/support/lean"]),
         "CUDA_VISIBLE_DEVICES": "-1",
         **extra,
     }
