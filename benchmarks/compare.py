@@ -104,6 +104,8 @@ def measure(contender, name, precision, ranks, data, **how):
 
 
 def spread(values, digits=0):
+    if len(values) == 1:
+        return f"{values[0]:,.{digits}f}"
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
 
 
@@ -163,11 +165,14 @@ def main():
                 for contender in contenders:
                     row[contender].append(measure(contender, name, options.precision, options.ranks, data))
                     print(f"{name}, {contender}: {row[contender][-1]['examples_per_second']:,.1f}", file=sys.stderr)
-                # A peer that is far behind the best of its kind is not run again.
-                rates = {each: row[each][0]["examples_per_second"] for each in contenders if each in TENSORFLOW_PEERS}
-                contenders = [
-                    each for each in contenders if each not in rates or rates[each] > 0.7 * max(rates.values())
-                ]
+                # A TensorFlow peer that is far behind the best of them is not run again.
+                rates = {
+                    each: row[each][0]["examples_per_second"]
+                    for each in contenders
+                    if each in ("stock tape", *TENSORFLOW_PEERS)
+                }
+                behind = [each for each, rate in rates.items() if rate < 0.85 * max(rates.values())]
+                contenders = [each for each in contenders if each not in behind]
     print_results(readings)
 
 

@@ -8,10 +8,10 @@ import unicodedata
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from distamp import DistampError
-from distamp.data import image_folder
+from distamp.data import image_files, image_folder
 from distamp.data.decoding import _random_windows
 from distamp.data.image_folder import load_image_folder
 from distamp.data.sampler import Sampler
@@ -33,6 +33,15 @@ def rotated_by_exif(kind):
     return encoded(CLEAN.rotate(90, expand=True), kind, exif=exif)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = io.BytesIO(encoded(CLEAN, exif=exif))
+    assert image_files.decode(file, "").tobytes() == ImageOps.exif_transpose(Image.open(file)).tobytes()
+    assert image_files.plain_jpeg_shape(file, "") == ((48, 64) if orientation == 1 else None)
+
+
 def test_files_as_people_have_them(tmp_path):
     grey, large = CLEAN.convert("L"), picture(height=500, width=403)
     half_clear = CLEAN.convert("RGBA")
@@ -50,6 +59,9 @@ def test_files_as_people_have_them(tmp_path):
         "palette.gif": (encoded(CLEAN, "GIF"), CLEAN),
         "rotated.jpg": (rotated_by_exif("JPEG"), CLEAN),
         "rotated.webp": (rotated_by_exif("WEBP"), CLEAN),
+        "rotated.tif": (rotated_by_exif("TIFF"), CLEAN),
+        "broken EXIF.jpg": (encoded(CLEAN, exif=b"Exif\0\0nonsense", dpi=(72, 72)), CLEAN),
+        "ends in zeros.bmp": (encoded(Image.new("RGB", (8, 8)), "BMP"), Image.new("RGB", (8, 8))),
         "nested/größe 猫.bmp": (encoded(CLEAN, "BMP"), CLEAN),
         "latin-1 \udce9.jpg": (JPEG, CLEAN),
         "large.jpg": (encoded(large), large),

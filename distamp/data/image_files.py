@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from distamp.errors import DistampError
 
@@ -15,6 +15,15 @@ MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # told by content, whatever the name says
 # Also those that cannot be read, which should be an error and not a gap in the data.
 ENDINGS = frozenset("jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif heic heif jxl".split())  # noqa: SIM905
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _END_OF_JPEG = b"\xff\xd9"
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 
@@ -22,7 +31,7 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.Decom
 def plain_jpeg_shape(file: BinaryIO, name: str) -> tuple[int, int] | None:
     """Its height and width, if it is a whole, upright JPEG and not CMYK: one that TensorFlow decodes rightly."""
     with _opened(file, name) as image:
-        if image.format != "JPEG" or image.mode == "CMYK" or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        if image.format != "JPEG" or image.mode == "CMYK" or _turn_of(image) is not None:
             return None
         file.seek(-len(_END_OF_JPEG), io.SEEK_END)
         return (image.height, image.width) if file.read() == _END_OF_JPEG else None
@@ -31,7 +40,9 @@ def plain_jpeg_shape(file: BinaryIO, name: str) -> tuple[int, int] | None:
 def decode(file: BinaryIO, name: str) -> Image.Image:
     """Upright, in 8-bit RGB, and with white behind what is transparent."""
     with _opened(file, name) as opened:
-        image = ImageOps.exif_transpose(opened)
+        opened.load()
+        turn = _turn_of(opened)
+        image = opened if turn is None else opened.transpose(turn)
         if image.mode == "F":
             raise ValueError("its pixels are floating-point numbers, with no fixed range")
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
@@ -39,6 +50,13 @@ def decode(file: BinaryIO, name: str) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes it upright. Broken EXIF data is common, and no harm to the pixels."""
+    with contextlib.suppress(*_DAMAGE):
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def unreadable(name: str, cause: object) -> DistampError:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
-_MATRIX_OP = re.compile("MatMul|Einsum|Conv[23]D|DepthwiseConv")
+_MATRIX_OP = re.compile(r"(Batch)?MatMul|Einsum|Conv[23]D|DepthwiseConv|CudnnRNN(Backprop|V\d|$)")
 _BACKWARD = "gradient_tape/"
 
 
@@ -43,15 +44,21 @@ def by_layer(works: Sequence[Work]) -> dict[str, list[Work]]:
 def _walk(graph: tf.Graph, types: Mapping[str, tf.DType], repeats: int) -> Iterator[Work]:
     turns: dict[str, int] = {}  # by the tensor that limits a loop, which its gradient's loop shares
     for op in _live_operations(graph):
-        if _MATRIX_OP.search(op.type):
-            multiplications, sizes = _convolution(op) if "Conv" in op.type else _product(op)
+        if _MATRIX_OP.match(op.type):
+            measure = _convolution if "Conv" in op.type else _recurrence if "RNN" in op.type else _product
+            multiplications, sizes = measure(op)
             yield Work(op.name, 2 * multiplications * repeats, _type_of(op, types), sizes)
         elif op.type in ("PartitionedCall", "StatefulPartitionedCall"):
-            yield from _walk(graph._get_function(op.get_attr("f").name).graph, types, repeats)
+            yield from _walk(_body(op, "f"), types, repeats)
         elif op.type in ("While", "StatelessWhile"):  # a recurrent layer
             lengths = (_shape(each.op.inputs[0])[0] for each in op.inputs if each.op.type == "TensorListFromTensor")
             count = turns.setdefault(op.inputs[1].name, max(lengths, default=1))
-            yield from _walk(graph._get_function(op.get_attr("body").name).graph, types, repeats * count)
+            yield from _walk(_body(op, "body"), types, repeats * count)
+
+
+def _body(op: tf.Operation, attribute: str) -> tf.Graph:
+    function = op.graph._get_function(op.get_attr(attribute).name)
+    return function.graph or function_def_to_graph(function.cached_definition)
 
 
 def _live_operations(graph: tf.Graph) -> list[tf.Operation]:
@@ -81,6 +88,12 @@ def _convolution(op: tf.Operation) -> tuple[int, list[int]]:
     if "Depthwise" in op.type:
         return outputs * math.prod(kernel[:-2]), []
     return outputs * math.prod(kernel[:-1]), [size for size in kernel[-2:] if size > 4]  # cuDNN pads an image's own
+
+
+def _recurrence(op: tf.Operation) -> tuple[int, list[int]]:
+    """cuDNN's whole LSTM or GRU, whose every weight is used once for each step of each sequence."""
+    passes = 2 if "Backprop" in op.type else 1
+    return passes * math.prod(_shape(op.inputs[0])[:2]) * math.prod(_shape(op.inputs[3])), []
 
 
 def _product(op: tf.Operation) -> tuple[int, list[int]]:

@@ -76,6 +76,16 @@ def test_the_work_of_each_kind_of_layer(layer, shape, multiplications):
     assert sum(work.flops for work in works) == pytest.approx(3 * 2 * multiplications, rel=0.01)
 
 
+def test_cudnns_recurrent_layers_count_and_sparse_products_do_not():
+    def unusual():
+        x, state, weights = (tf.ones(shape, tf.float16) for shape in ((3, 2, 5), (1, 2, 4), (176,)))
+        lstm = tf.raw_ops.CudnnRNNV3(input=x, input_h=state, input_c=state, params=weights, sequence_lengths=[3, 3])
+        return lstm[0], tf.sparse.sparse_dense_matmul(tf.sparse.eye(2), tf.ones((2, 2)))
+
+    (work,) = matrix_work(tf.function(unusual).get_concrete_function().graph)
+    assert (work.flops, work.dtype) == (2 * 3 * 2 * 176, tf.float16)
+
+
 def test_on_a_gpu_the_report_points_out_odd_sizes_and_old_hardware(cluster):
     model = keras.Sequential([layers.Dense(n, dtype="mixed_bfloat16", name=f"to_{n}") for n in (64, 50_257)])
     model.build((8, 64))

@@ -16,7 +16,7 @@ def picture(seed=0, height=48, width=64):
 
 def encoded(image, kind="JPEG", **options):
     content = io.BytesIO()
-    image.save(content, kind, **{"quality": 95, **options})
+    image.save(content, kind, **({} if kind == "TIFF" else {"quality": 95}) | options)
     return content.getvalue()
 
 
