@@ -16,7 +16,7 @@ distamp.compile(model, optimizer, loss=keras.losses.SparseCategoricalCrossentrop
 batches = keras_peer.batches(workload, trial.data, cluster.rank, cluster.size, scaled=True)
 clock = workloads.Clock(trial.result, workload.steps)
 ticking = keras.callbacks.LambdaCallback(
-    on_train_batch_end=lambda *_: clock.tick(cluster.rank, workload.batch * cluster.size)
+    on_train_batch_end=lambda batch, logs: clock.tick(cluster.rank, workload.batch * cluster.size)
 )
 model.fit(
     batches, steps_per_epoch=workloads.WARM_UP_STEPS + workload.steps, callbacks=[ticking], shuffle=False, verbose=0

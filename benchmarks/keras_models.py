@@ -25,6 +25,15 @@ def mobilenet(input_shape, num_outputs):
     return keras.applications.MobileNetV2(input_shape, weights=None, classes=num_outputs, classifier_activation=None)
 
 
+def efficientnet(input_shape, num_outputs):
+    return keras.applications.EfficientNetB0(True, None, None, input_shape, None, num_outputs, None)
+
+
+def lstm(input_shape, num_outputs):
+    stack = [layers.Embedding(num_outputs, 128), layers.LSTM(256, return_sequences=True), layers.Dense(num_outputs)]
+    return keras.Sequential([keras.Input(input_shape, dtype="int64"), *stack])
+
+
 def vit(input_shape, num_outputs, width=128):
     inputs = keras.Input(input_shape)
     x = layers.Reshape((-1, width))(layers.Conv2D(width, 4, strides=4)(inputs))

@@ -40,6 +40,8 @@ WORKLOADS = {
     "tiny": Workload("keras_models:tiny", "npz", (8, 8, 1), 10, 32, 2500),
     "mobilenet": Workload("keras_models:mobilenet", "npz", (64, 64, 3), 10, 16, 25),
     "vit": Workload("keras_models:vit", "npz", (32, 32, 3), 10, 32, 16),
+    "efficientnet": Workload("keras_models:efficientnet", "npz", (64, 64, 3), 10, 16, 16),
+    "lstm": Workload("keras_models:lstm", "text", (64,), 256, 32, 30),
     "wide": Workload("keras_models:wide", "npz", (8, 8, 1), 10, 4, 8),  # for slow_link.py
 }
 # For GPUs: each built-in model with its input, its outputs and a usual batch.

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,7 +23,14 @@ def fused_layers(stock: Iterable[keras.Layer], *, on_gpu: bool = False) -> Itera
     """Subclasses keep their own code."""
     calls: dict[type, Callable[..., tf.Tensor]] = {layers.BatchNormalization: _batch_norm}
     if not on_gpu:
-        calls |= {layers.Dense: _dense, layers.Activation: _activation, layers.LayerNormalization: _layer_norm}
+        calls |= {
+            layers.Dense: _dense,
+            layers.EinsumDense: _einsum_dense,
+            layers.Conv2D: _convolution,
+            layers.DepthwiseConv2D: _depthwise,
+            layers.Activation: _activation,
+            layers.LayerNormalization: _layer_norm,
+        }
     fusable = [layer for layer in stock if type(layer) in calls and "call" not in vars(layer)]
     for layer in fusable:
         vars(layer)["call"] = types.MethodType(calls[type(layer)], layer)
@@ -58,17 +67,55 @@ def _batch_norm(
 
 
 def _dense(layer: layers.Dense, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-    """Over a sequence, as a batch of one product: oneDNN's plain one is slow on many rows of 2**n columns."""
-    is_fp32 = inputs.dtype == layer.compute_dtype == "float32" and not layer.quantization_mode
-    if not (_is_fixed(inputs) and inputs.shape.rank > 2 and is_fp32):
+    if not _is_plain(layer, inputs) or inputs.shape.rank < 2:
         return type(layer).call(layer, inputs, training)
-    rows = tf.matmul(tf.reshape(inputs, [1, -1, inputs.shape[-1]]), tf.expand_dims(layer.kernel, 0))
-    rows = tf.nn.bias_add(rows, layer.bias) if layer.use_bias else rows
-    return _activation(layer, tf.reshape(rows, [*inputs.shape[:-1], layer.units]))
+    return _product(layer, inputs, [*inputs.shape[:-1], layer.units], inner=inputs.shape[-1])
 
 
-def _activation(layer: layers.Activation | layers.Dense, inputs: tf.Tensor) -> tf.Tensor:
-    is_a_chain = layer.activation in (activations.gelu, tanh_gelu) and _is_fixed(inputs)
+def _einsum_dense(layer: layers.EinsumDense, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    """Attention's projections sum the input's last axes against the kernel's first, as `Dense` does."""
+    axes = re.fullmatch(r"(\w+?)(\w+),\2(\w+)->\1(\3)", layer.equation)
+    if not (axes and _is_plain(layer, inputs) and layer.bias_axes in (None, axes[3])):
+        return type(layer).call(layer, inputs, training)
+    rows, summed = len(axes[1]), len(axes[2])
+    shape = [*inputs.shape[:rows], *layer.kernel_shape[summed:]]
+    return _product(layer, inputs, shape, inner=math.prod(inputs.shape[rows:]))
+
+
+def _convolution(layer: layers.Conv2D, inputs: tf.Tensor) -> tf.Tensor:
+    """A 1x1 kernel is a matrix, and as one it has a faster gradient."""
+    is_pointwise = layer.kernel_size == layer.strides == (1, 1) and layer.groups == 1
+    if not (is_pointwise and layer.data_format == "channels_last" and _is_plain(layer, inputs)):
+        return type(layer).call(layer, inputs)
+    return _product(layer, inputs, [*inputs.shape[:-1], layer.filters], inner=inputs.shape[-1])
+
+
+def _product(layer: keras.Layer, inputs: tf.Tensor, shape: list[int], *, inner: int) -> tf.Tensor:
+    rows, kernel = tf.reshape(inputs, [-1, inner]), tf.reshape(layer.kernel, [inner, -1])
+    if inputs.dtype == tf.float32 and inputs.shape.rank > 2:  # oneDNN's plain product is slow on many rows of 2**n
+        rows, kernel = tf.expand_dims(rows, 0), tf.expand_dims(kernel, 0)
+    rows = tf.matmul(rows, kernel)
+    if layer.bias is not None:
+        rows = tf.nn.bias_add(rows, tf.reshape(layer.bias, [-1]))
+    if layer.activation is activations.relu:  # next to the product, oneDNN makes one op of them
+        return tf.reshape(tf.nn.relu(rows), shape)
+    return _activation(layer, tf.reshape(rows, shape))
+
+
+def _depthwise(layer: layers.DepthwiseConv2D, inputs: tf.Tensor) -> tf.Tensor:
+    """In bf16, oneDNN has fast gradients for one shape alone. The others take up to 100 times as long as in fp32."""
+    if not (_is_plain(layer, inputs) and layer.data_format == "channels_last" and inputs.dtype == tf.bfloat16):
+        return type(layer).call(layer, inputs)
+    if (layer.kernel_size, layer.strides, layer.depth_multiplier) == ((3, 3), (1, 1), 1) and min(inputs.shape[1:3]) > 2:
+        return type(layer).call(layer, inputs)
+    wide = (tf.cast(each, tf.float32) for each in (inputs, layer.kernel))
+    outputs = keras.ops.depthwise_conv(*wide, layer.strides, layer.padding, layer.data_format, layer.dilation_rate)
+    outputs = tf.cast(outputs, inputs.dtype)
+    return _activation(layer, tf.nn.bias_add(outputs, layer.bias) if layer.use_bias else outputs)
+
+
+def _activation(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    is_a_chain = layer.activation in (activations.gelu, tanh_gelu, activations.silu) and _is_fixed(inputs)
     return (_in_one_pass(layer.activation) if is_a_chain else layer.activation)(inputs)
 
 
@@ -77,6 +124,10 @@ def _layer_norm(layer: layers.LayerNormalization, inputs: tf.Tensor) -> tf.Tenso
         return type(layer).call(layer, inputs)
     normalize = _in_one_pass(keras.ops.layer_normalization, axis=tuple(layer.axis), epsilon=layer.epsilon)
     return tf.cast(normalize(inputs, layer.gamma.value, layer.beta.value), layer.compute_dtype)
+
+
+def _is_plain(layer: keras.Layer, inputs: Any) -> bool:
+    return _is_fixed(inputs) and inputs.dtype == layer.compute_dtype and not layer.quantization_mode
 
 
 def _is_fixed(inputs: Any) -> bool:
@@ -88,13 +139,13 @@ def _is_fixed(inputs: Any) -> bool:
 def _in_one_pass(function: Callable[..., tf.Tensor], **options: Any) -> Callable[..., tf.Tensor]:
     """XLA fuses a chain of elementwise ops. The backward pass repeats the chain, which beats storing its links."""
 
-    def gradients(upstream: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
-        return tf.gradients(function(*arguments, **options), list(arguments), upstream)
+    def in_fp32(*arguments: tf.Tensor) -> tf.Tensor:  # or XLA rounds after each link, which takes most of the time
+        return tf.cast(function(*(tf.cast(each, tf.float32) for each in arguments), **options), arguments[0].dtype)
 
-    forward, backward = (
-        tf.function(each, jit_compile=True, autograph=False)
-        for each in (functools.partial(function, **options), gradients)
-    )
+    def gradients(upstream: tf.Tensor, *arguments: tf.Tensor) -> list[tf.Tensor]:
+        return tf.gradients(in_fp32(*arguments), list(arguments), upstream)
+
+    forward, backward = (tf.function(each, jit_compile=True, autograph=False) for each in (in_fp32, gradients))
 
     @tf.custom_gradient
     def fused(*arguments: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
