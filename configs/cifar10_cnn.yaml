@@ -7,8 +7,8 @@ data:
 task: {name: classification, label_smoothing: 0.1}
 model: {name: cnn, widths: [32, 64, 128], depth: 2, hidden: 0}
 batch: {per_rank: 64, reference: 128}
-train: {duration: 10 epochs}
+train: {duration: 16 epochs}
 optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 5e-4}
 schedule: {name: polynomial, power: 1, warmup: 20%}
-eval: {every: 5 epochs}
+eval: {every: 4 epochs}
 log: {every: 1 epochs}
