@@ -42,6 +42,13 @@ def test_an_exception_on_one_rank(tmp_path, launcher, rank):
     assert f"rank {rank} on " in output and output.count("OSError: the disk is on fire") == 1
 
 
+@pytest.mark.parametrize(("fails_at", "hooks"), [("null", "[{name: 'user_code:Raise'}]"), (12, "[]")])
+def test_a_lone_process_exits_after_an_error_though_it_was_reading_ahead(tmp_path, fails_at, hooks):
+    data = f"data={{name: 'user_code:FailingData', fails_at: {fails_at}}}"
+    output = fail(python(TRAIN, data, f"hooks={hooks}", "model={name: mlp, hidden: []}"), cwd=tmp_path, **QUICKLY)
+    assert output.endswith("OSError: the disk is on fire\n")
+
+
 def test_tasks_that_did_not_find_each_other(tmp_path):
     output = fail(python(TRAIN, *TINY), cwd=tmp_path, SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="4", **QUICKLY)
     assert "has 4 tasks" in output and "srun --mpi=pmix" in output

@@ -1,10 +1,13 @@
 """tf.data pipelines that read one rank's share of a source, and end on its device."""
 
+import atexit
 import collections
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,15 @@ _plain = tf.autograph.experimental.do_not_convert
 
 # From positions in a stream to the examples there, their seeds, and a third part for the batch.
 Choose = Callable[[Array], tuple[Array, Array, Array]]
+
+_streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_readers() -> None:
+    """A moment later Python would kill their threads, and TensorFlow would then wait for those for ever."""
+    for stream in list(_streams):
+        stream.close()
 
 
 class Feed:
@@ -67,9 +79,14 @@ class Batches:
             self._dataset = prefetched(self._on_host(), feed.device)
 
     def __iter__(self) -> Iterator[Any]:
+        _streams.add(stream := self._stream())
+        return stream
+
+    def _stream(self) -> Generator[Any, None, None]:
         try:
             yield from self._dataset
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
+            traceback.clear_frames(error.__traceback__)  # they would keep the readers going
             if self._failure:
                 raise self._failure from None
             if self._decoder:
@@ -94,7 +111,7 @@ class Batches:
         blocks = tf.data.Dataset.range(0, self._batches, block).map(_plain(read_block), readers)
         batches = blocks.prefetch(1).unbatch()
         if self._decoder:
-            images = batches.map(_plain(self._decode), feed.threads)
+            images = batches.map(_plain(self._decode), 8 * feed.threads)  # a queue, so that no core waits
             batches = images.batch(feed.share.batch_size, drop_remainder=True)
         if readers or self._decoder:  # TensorFlow's own pool is sized for the step, and a waiting reader would block it
             options = tf.data.Options()

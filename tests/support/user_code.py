@@ -1,5 +1,6 @@
 """Models and hooks as a user would write them, named in configs by import path."""
 
+import itertools
 import time
 
 import keras
@@ -59,6 +60,25 @@ def with_a_steep_middle(input_shape, num_outputs):
     middle = layers.Dense(8, kernel_initializer=keras.initializers.RandomNormal(stddev=1e-4), name="middle")
     stack = [layers.Dense(8), middle, layers.Rescaling(1000), layers.Dense(num_outputs)]
     return keras.Sequential([keras.Input(input_shape), *stack])
+
+
+class FailingData:
+    """One read fails, or none, while others are still under way."""
+
+    num_outputs, readers = 2, 3
+
+    def __init__(self, fails_at=None):
+        self.fails_at, self.reads, self.train, self.test = fails_at, itertools.count(), self, self
+
+    def __len__(self):
+        return 3200
+
+    def read(self, indices, seeds=None):
+        if seeds is not None:
+            if next(self.reads) == self.fails_at:
+                raise OSError("the disk is on fire")
+            time.sleep(0.3)
+        return np.zeros((len(indices), 70_000)), indices % 2
 
 
 class SlowData:
