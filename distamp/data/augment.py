@@ -12,18 +12,27 @@ _QUANTILES = 4096
 
 
 def crop_and_flip(images: tf.Tensor, draws: tf.Tensor, config: schema.Augment) -> tf.Tensor:
-    """Pads, crops and flips the whole batch, in one gather of rows and one of columns."""
+    """Pads, crops and flips the whole batch."""
     if not (config.crop or config.flip):
         return images
-    _, height, width, _ = images.shape
-    shifts = tf.cast(draws[:, _CROP] * (2 * config.crop + 1), tf.int64)
-    if config.crop:
-        images = tf.pad(images, [(0, 0), (config.crop,) * 2, (config.crop,) * 2, (0, 0)])
-        images = tf.gather(images, shifts[:, :1] + tf.range(height, dtype=tf.int64), axis=1, batch_dims=1)
-    columns = tf.range(width, dtype=tf.int64)
-    if config.flip:
-        columns = tf.where(draws[:, _FLIP] < 0.5, width - 1 - columns, columns)
+    # A CPU's own kernels move it pixel by pixel, at a fifth of XLA's speed. On a GPU, the step decides on XLA.
+    move = _crop_and_flip if tf.config.get_visible_devices("GPU") else _compiled_crop_and_flip
+    return move(images, draws, config.crop, config.flip)
+
+
+def _crop_and_flip(images: tf.Tensor, draws: tf.Tensor, padding: int, flip: bool) -> tf.Tensor:
+    is_flipped = draws[:, _FLIP] < 0.5
+    if not padding:
+        return tf.where(is_flipped[..., None, None], tf.reverse(images, [2]), images)
+    shifts = tf.cast(draws[:, _CROP] * (2 * padding + 1), tf.int64)
+    rows, columns = (tf.range(size, dtype=tf.int64) for size in images.shape[1:3])
+    columns = tf.where(is_flipped, columns[::-1], columns) if flip else columns
+    images = tf.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    images = tf.gather(images, shifts[:, :1] + rows, axis=1, batch_dims=1)
     return tf.gather(images, shifts[:, 1:] + columns, axis=2, batch_dims=1)
+
+
+_compiled_crop_and_flip = tf.function(_crop_and_flip, jit_compile=True, autograph=False)
 
 
 def to_model_input(inputs: tf.Tensor, normalize: schema.Normalize | None = None) -> tf.Tensor:
