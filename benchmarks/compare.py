@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from distamp.cluster.launch import _DEFAULTS
 from workloads import LEARNING_RATE, WARM_UP_STEPS, WEIGHT_DECAY, WORKLOADS, write_data
 
 HERE = Path(__file__).resolve().parent
@@ -53,8 +54,7 @@ def peer_settings(ranks):
     return {
         **dict.fromkeys(["TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"], threads),
         "TF_ENABLE_ONEDNN_OPTS": "1",
-        "OMPI_MCA_mpi_yield_when_idle": "1",
-        "HOROVOD_CYCLE_TIME": "0.25",
+        **{name: value for name, value in _DEFAULTS.items() if name != "HOROVOD_FUSION_THRESHOLD"},  # it needs fusion
         "PEER_RANKS": str(ranks),
     }
 

@@ -17,6 +17,8 @@ _DEFAULTS = {
     "HOROVOD_FUSION_THRESHOLD": "0",
     # Horovod polls MPI in the background. Spinning there would take the cores from the ranks it waits for.
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    # No "put": over TCP, its go-ahead waits behind the other rank's whole bucket, and the link runs one way at a time.
+    "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum",
     # How long a bucket may wait, in milliseconds, for Horovod to notice it. They are few, so none need gather.
     "HOROVOD_CYCLE_TIME": "0.25",
 }
