@@ -27,6 +27,10 @@ CONTENDERS = ("stock tape", *TENSORFLOW_PEERS, "DDP", "train.py", "fit")
 MAIN = ("mlp", "cnn", "resnet20", "resnet50", "gpt")
 
 
+class Failed(Exception):
+    pass
+
+
 def config_for(workload, precision, ranks, data, folder):
     options = {"image_folder": {"size": workload.shape[0]}, "text": {"context": workload.shape[0], "test_share": 0.001}}
     return {
@@ -98,7 +102,7 @@ def measure(contender, name, precision, ranks, data, **how):
         for process in processes:
             process.wait()
         if not Path(scratch, "result").exists():
-            sys.exit(f"{contender} failed on {name}:\n{Path(log.name).read_text()}")
+            raise Failed(f"{contender} failed on {name}:\n{Path(log.name).read_text()}")
         figures = json.loads(Path(scratch, "result").read_text())
     return figures | {"start_up": figures["first_step_at"] - started}
 
@@ -162,9 +166,15 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             data = write_data(WORKLOADS[name], Path(scratch), options.photos)
             for _ in range(options.repeats):
-                for contender in contenders:
-                    row[contender].append(measure(contender, name, options.precision, options.ranks, data))
-                    print(f"{name}, {contender}: {row[contender][-1]['examples_per_second']:,.1f}", file=sys.stderr)
+                for contender in list(contenders):
+                    try:
+                        reading = measure(contender, name, options.precision, options.ranks, data)
+                    except Failed as failure:  # such as XLA on a recurrent layer; its cell stays empty
+                        print(failure, file=sys.stderr)
+                        contenders.remove(contender)
+                        continue
+                    row[contender].append(reading)
+                    print(f"{name}, {contender}: {reading['examples_per_second']:,.1f}", file=sys.stderr)
                 # A TensorFlow peer that is far behind the best of them is not run again.
                 rates = {
                     each: row[each][0]["examples_per_second"]

@@ -33,7 +33,7 @@ WORKLOADS = {
     "cnn": Workload("distamp.models.cnn:cnn", "npz", (28, 28, 1), 10, 64, 120, ("crop", "flip")),
     "resnet20": Workload("distamp.models.resnet:resnet20", "npz", (32, 32, 3), 10, 64, 16, ("crop", "flip")),
     "resnet50": Workload(
-        "distamp.models.resnet:resnet50", "image_folder", (224, 224, 3), 2, 4, 4, ("resized_crop", "flip")
+        "distamp.models.resnet:resnet50", "image_folder", (224, 224, 3), 2, 4, 12, ("resized_crop", "flip")
     ),
     "gpt": Workload("keras_models:gpt", "text", (128,), 256, 8, 16),
     # Stock Keras, and not distamp's models: one whose step is all overhead, one with 150 layers, and an encoder.

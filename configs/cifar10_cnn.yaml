@@ -1,5 +1,5 @@
 # launch/local.sh configs/cifar10_cnn.yaml
-# RESULT
+# Over 85%, in about six minutes on 2 cores with native bf16, from JPEG copies of the images (docs/results.md).
 # It downloads 170 MB once. For a folder of images, add data.name=image_folder data.path=FOLDER data.size=32.
 data:
   name: cifar

@@ -1,5 +1,5 @@
 # horovodrun -np 2 python train.py configs/fashion_mnist.yaml
-# Over 93% on the full set, in six minutes on 2 cores in fp32 (docs/results.md).
+# Over 93% on the full set, in two minutes on 2 cores with native bf16 (docs/results.md).
 # It downloads 31 MB once. Without a network, add data.path=FOLDER_OF_THE_FOUR_FILES.
 data: {name: idx, dataset: fashion_mnist, augment: {flip: true, crop: 1}}
 task: {name: classification, label_smoothing: 0.1}

@@ -1,5 +1,5 @@
 # make train
-# About 88% on the shipped sample of Fashion-MNIST, in half a minute on 2 cores (docs/results.md).
+# About 89% on the shipped sample of Fashion-MNIST, within half a minute on 2 cores (docs/results.md).
 # The warm-up is long so that it still has enough updates on 8 ranks.
 data: {name: idx, dataset: fashion_mnist_sample}
 model: {name: cnn}

@@ -1,5 +1,5 @@
 # launch/local.sh configs/shakespeare_gpt.yaml data.path=shakespeare.txt
-# RESULT
+# A test loss below 1.8 nats a character on Tiny Shakespeare, in a minute on 2 cores with native bf16 (docs/results.md).
 data: {name: text, path: shakespeare.txt, context: 64}
 task: {name: language_model}
 model: {name: gpt, depth: 4, width: 128, heads: 4}
