@@ -20,7 +20,7 @@ from distamp.cli.plot import plot
 from distamp.data.idx import load_idx
 from distamp.models import BUILT_INS
 from distamp.training import checkpoint_files
-from launching import ROOT, TRAIN, fail, python, started, succeed, summary_of
+from launching import ROOT, TINY, TRAIN, fail, python, started, succeed, summary_of
 
 pytestmark = pytest.mark.xdist_group("export")
 RECIPE = (
@@ -124,6 +124,14 @@ def test_an_export_that_is_wrong_is_not_kept(run_dir, tmp_path):
     assert list(tmp_path.iterdir()) == [copy]
     with pytest.raises(DistampError, match="exists already"):
         export(run_dir, copy, "onnx")
+
+
+def test_onnx_takes_a_mean_in_fp16_which_keras_hands_to_xla(run_dir, tmp_path):
+    succeed(
+        python(TRAIN, *TINY, "model={name: 'user_code:pooled'}", "train.duration=1 steps", f"run_dir={tmp_path}/run")
+    )
+    export(tmp_path / "run", tmp_path / "model.onnx", "onnx", "fp16")
+    assert (tmp_path / "model.onnx").exists()
 
 
 def test_a_run_of_format_1_exports(run_dir, tmp_path):

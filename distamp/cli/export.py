@@ -103,9 +103,15 @@ def _write_saved_model(trained: "TrainedModel", model: "keras.Model", path: Path
 def _write_onnx(trained: "TrainedModel", model: "keras.Model", path: Path) -> Predict:
     import onnx
     import onnxruntime
+    import tensorflow as tf
     import tf2onnx
 
     serve = _serving_function(trained, model)
+    tf.config.run_functions_eagerly(True)  # so that the trace takes in those that Keras would hand to XLA
+    try:
+        serve.get_concrete_function()
+    finally:
+        tf.config.run_functions_eagerly(False)
     converted, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=ONNX_OPSET)
     onnx.helper.set_model_props(converted, {"class_names": json.dumps(trained.facts["class_names"])})
     path.write_bytes(converted.SerializeToString())

@@ -62,6 +62,11 @@ def with_a_steep_middle(input_shape, num_outputs):
     return keras.Sequential([keras.Input(input_shape), *stack])
 
 
+def pooled(input_shape, num_outputs):
+    stack = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(num_outputs)]
+    return keras.Sequential([keras.Input(input_shape), *stack])
+
+
 class FailingData:
     """One read fails, or none, while others are still under way."""
 
