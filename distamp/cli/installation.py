@@ -15,9 +15,10 @@ from distamp.cli.setup import build_label
 from distamp.cluster.hardware import driver_gpus
 
 _SHOWN = ("distamp", "tensorflow", "keras", "numpy", "horovod", "mpi4py")
+# As in a run, Horovod's MPI is loaded first. That is how mpi4py finds one that is off the loader's path.
 _ASK_MPI4PY = (
-    "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
-    "print(MPI.Get_library_version(), open('/proc/self/maps').read())"
+    "import ctypes, sys; ctypes.CDLL(sys.argv[1] or None); import mpi4py; mpi4py.rc.initialize = False; "
+    "from mpi4py import MPI; print(MPI.Get_library_version(), open('/proc/self/maps').read())"
 )
 
 
@@ -44,8 +45,8 @@ class Installation:
         extension = next((f.locate() for f in metadata.files("horovod") or [] if f.match("tensorflow/mpi_lib*.so")), "")
         linked = _output("ldd", str(extension))
         of_horovod, nccl = _library("libmpi", linked), _library("libnccl", linked)
-        answer = _output(sys.executable, "-c", _ASK_MPI4PY)
-        of_mpi4py = _library("libmpi", answer)
+        answer = _output(sys.executable, "-c", _ASK_MPI4PY, str(of_horovod or ""))
+        of_mpi4py = _library("libmpi", answer.replace(f" {of_horovod}", "")) or _library("libmpi", answer)
         mpirun = shutil.which("mpirun") or shutil.which("mpirun", path=toolchain.search_path())
         library_release, launcher_release = _release(answer), _release(_output(mpirun, "--version") if mpirun else "")
         self.facts |= {
