@@ -13,13 +13,11 @@ _QUANTILES = 4096
 
 def crop_and_flip(images: tf.Tensor, draws: tf.Tensor, config: schema.Augment) -> tf.Tensor:
     """Pads, crops and flips the whole batch."""
-    if not (config.crop or config.flip):
-        return images
-    # A CPU's own kernels move it pixel by pixel, at a fifth of XLA's speed. On a GPU, the step decides on XLA.
-    move = _crop_and_flip if tf.config.get_visible_devices("GPU") else _compiled_crop_and_flip
-    return move(images, draws, config.crop, config.flip)
+    return _crop_and_flip(images, draws, config.crop, config.flip) if config.crop or config.flip else images
 
 
+# Even where the step has no XLA: a GPU has no other gather for uint8, and a CPU's own runs at a fifth of the speed.
+@tf.function(jit_compile=True, autograph=False)
 def _crop_and_flip(images: tf.Tensor, draws: tf.Tensor, padding: int, flip: bool) -> tf.Tensor:
     is_flipped = draws[:, _FLIP] < 0.5
     if not padding:
@@ -30,9 +28,6 @@ def _crop_and_flip(images: tf.Tensor, draws: tf.Tensor, padding: int, flip: bool
     images = tf.pad(images, [(0, 0), (padding, padding), (padding, padding), (0, 0)])
     images = tf.gather(images, shifts[:, :1] + rows, axis=1, batch_dims=1)
     return tf.gather(images, shifts[:, 1:] + columns, axis=2, batch_dims=1)
-
-
-_compiled_crop_and_flip = tf.function(_crop_and_flip, jit_compile=True, autograph=False)
 
 
 def to_model_input(inputs: tf.Tensor, normalize: schema.Normalize | None = None) -> tf.Tensor:
