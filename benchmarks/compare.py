@@ -169,7 +169,9 @@ def main():
                 for contender in list(contenders):
                     try:
                         reading = measure(contender, name, options.precision, options.ranks, data)
-                    except Failed as failure:  # such as XLA on a recurrent layer; its cell stays empty
+                    except Failed as failure:
+                        if "XLA" not in contender:  # which cannot take a recurrent layer; its cell stays empty
+                            raise
                         print(failure, file=sys.stderr)
                         contenders.remove(contender)
                         continue

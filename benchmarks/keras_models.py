@@ -26,7 +26,9 @@ def mobilenet(input_shape, num_outputs):
 
 
 def efficientnet(input_shape, num_outputs):
-    return keras.applications.EfficientNetB0(True, None, None, input_shape, None, num_outputs, None)
+    return keras.applications.EfficientNetB0(
+        weights=None, input_shape=input_shape, classes=num_outputs, classifier_activation=None
+    )
 
 
 def lstm(input_shape, num_outputs):

@@ -36,7 +36,7 @@ WORKLOADS = {
         "distamp.models.resnet:resnet50", "image_folder", (224, 224, 3), 2, 4, 12, ("resized_crop", "flip")
     ),
     "gpt": Workload("keras_models:gpt", "text", (128,), 256, 8, 16),
-    # Stock Keras, and not distamp's models: one whose step is all overhead, one with 150 layers, and an encoder.
+    # Stock Keras, and not distamp's models. The first one's step is all overhead.
     "tiny": Workload("keras_models:tiny", "npz", (8, 8, 1), 10, 32, 2500),
     "mobilenet": Workload("keras_models:mobilenet", "npz", (64, 64, 3), 10, 16, 25),
     "vit": Workload("keras_models:vit", "npz", (32, 32, 3), 10, 32, 16),
