@@ -68,6 +68,7 @@ class DataSet:
     class_names: Sequence[str] = ()
     readers: int = 1  # threads that may call a source's `read` at once
     shuffle_block: int = 1  # neighbours that stay together when the training set is shuffled
+    test_origin: str = ""  # where the test set came from, which each run prints
 
     @property
     def input_shape(self) -> tuple[int, ...]:
