@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from distamp.data import record_format
 from distamp.data.sampler import Sampler
-from distamp.data.tfrecord import IMAGE_KEY, LABEL_KEY, load_tfrecord
+from distamp.data.sources import record_format
+from distamp.data.sources.tfrecord import IMAGE_KEY, LABEL_KEY, load_tfrecord
 
 IMAGENET_BYTES = 110_000
 SHARDS = 1024

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distamp.data.idx import FILES, SAMPLE, read_idx
+from distamp.data.sources.idx import FILES, SAMPLE, read_idx
 
 PER_CLASS = {FILES[:2]: 700, FILES[2:]: 200}
 

@@ -17,7 +17,7 @@ from PIL import Image
 from distamp import DistampError
 from distamp.cli.export import export
 from distamp.cli.plot import plot
-from distamp.data.idx import load_idx
+from distamp.data.sources.idx import load_idx
 from distamp.models import BUILT_INS
 from distamp.training import checkpoint_files
 from launching import ROOT, TINY, TRAIN, fail, python, started, succeed, summary_of

@@ -11,10 +11,11 @@ import pytest
 from PIL import Image, ImageOps
 
 from distamp import DistampError
-from distamp.data import image_files, image_folder
+from distamp.data import image_files
 from distamp.data.decoding import _random_windows
-from distamp.data.image_folder import load_image_folder
 from distamp.data.sampler import Sampler
+from distamp.data.sources import image_folder
+from distamp.data.sources.image_folder import load_image_folder
 from pictures import encoded, evaluated, feed_of, picture, write_files, write_folder
 
 CLEAN = picture()

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from distamp import DistampError
 from distamp.cli.pack import pack
-from distamp.data.image_folder import load_image_folder
-from distamp.data.tfrecord import load_tfrecord
+from distamp.data.sources.image_folder import load_image_folder
+from distamp.data.sources.tfrecord import load_tfrecord
 from launching import ROOT, succeed
 from pictures import encoded, evaluated, picture, write_folder
 

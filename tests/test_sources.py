@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from distamp import DistampError
-from distamp.data import idx
-from distamp.data.npz import load_npz
+from distamp.data.sources import idx
+from distamp.data.sources.npz import load_npz
 from stand_ins import serving
 
 IMAGES = np.random.RandomState(0).randint(256, size=(6, 4, 5), dtype=np.uint8)

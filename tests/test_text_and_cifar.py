@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from distamp import DistampError
-from distamp.data import cifar
-from distamp.data.text import load_text
+from distamp.data.sources import cifar
+from distamp.data.sources.text import load_text
 from stand_ins import serving, write_cifar
 
 TEXT = "Käse,\nund 猫.\n" * 20

@@ -62,7 +62,7 @@ def test_batches_arrive_on_the_device(tmp_path):
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
         from distamp.config.schema import Augment
         from distamp.data import ArraySource, DataSet
-        from distamp.data.image_folder import load_image_folder
+        from distamp.data.sources.image_folder import load_image_folder
         from distamp.data.pipeline import Feed, Share
         source = ArraySource(numpy.zeros((9, 2, 2, 1), "uint8"), numpy.arange(9))
         for data in (DataSet(source, source, 9), load_image_folder(".", size=4)):

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress
 
-from distamp.data import record_format, tfrecord
-from distamp.data.image_folder import FILE_READERS, load_image_folder
 from distamp.data.source import EncodedImages
+from distamp.data.sources import record_format, tfrecord
+from distamp.data.sources.image_folder import FILE_READERS, load_image_folder
 from distamp.errors import DistampError
 
 _READ_AHEAD = 64

@@ -6,27 +6,11 @@ import numpy as np
 
 from distamp.config import schema
 from distamp.config.imports import construct
-from distamp.data.cifar import load_cifar
-from distamp.data.idx import load_idx
-from distamp.data.image_folder import load_image_folder
-from distamp.data.npz import load_npz
 from distamp.data.source import ArraySource, DataSet, EncodedImages, Source
-from distamp.data.synthetic import make_synthetic
-from distamp.data.text import load_text
-from distamp.data.tfrecord import load_tfrecord
+from distamp.data.sources import BUILT_INS
 from distamp.errors import DistampError
 
 __all__ = ["ArraySource", "DataSet", "EncodedImages", "Source", "load_data"]
-
-BUILT_INS = {
-    "npz": load_npz,
-    "idx": load_idx,
-    "cifar": load_cifar,
-    "image_folder": load_image_folder,
-    "tfrecord": load_tfrecord,
-    "text": load_text,
-    "synthetic": make_synthetic,
-}
 
 
 def load_data(config: schema.Data) -> DataSet:

@@ -6,7 +6,7 @@ from typing import Any
 from tensorflow.core.util.event_pb2 import Event, SessionLog
 
 from distamp import run_directory as files
-from distamp.data.record_format import framed
+from distamp.data.sources.record_format import framed
 from distamp.training.run import Run
 
 

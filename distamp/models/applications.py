@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from distamp.data.cache import cache_folder, exclusively
+from distamp.data.sources.cache import cache_folder, exclusively
 from distamp.errors import DistampError, suggest
 from distamp.models.images import image_input
 

@@ -6,7 +6,7 @@ import pytest
 import reference
 import user_code
 from distamp.config.schema import Augment
-from distamp.data.synthetic import make_synthetic
+from distamp.data.sources.synthetic import make_synthetic
 from launching import summary_of
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ import reference
 import user_code
 from distamp.cli.pack import pack
 from distamp.config import load_config
-from distamp.data.idx import SAMPLE
+from distamp.data.sources.idx import SAMPLE
 from launching import ROOT, metrics_of, summary_of, weights_of
 from pictures import write_folder
 from stand_ins import write_cifar

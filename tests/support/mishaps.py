@@ -12,7 +12,7 @@ import numpy as np
 
 import distamp
 from distamp.data import DataSet
-from distamp.data.synthetic import make_synthetic
+from distamp.data.sources.synthetic import make_synthetic
 
 RECIPE = (
     "data={name: synthetic, size: 8, examples: 100, test_examples: 20, augment: [flip, crop]}",

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from distamp.data.cifar import RELEASES
+from distamp.data.sources.cifar import RELEASES
 
 
 def write_cifar(folder, dataset="cifar10"):

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from distamp.data.cache import cache_folder, exclusively, whole_or_absent
+from distamp.data.sources.cache import cache_folder, exclusively, whole_or_absent
 from distamp.errors import DistampError
 
 MAX_BYTES = 200_000_000

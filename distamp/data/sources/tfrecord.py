@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from distamp.data import record_format
-from distamp.data.cache import Index, cached_index, stamp_of
-from distamp.data.image_folder import FILE_READERS, TEST_NAMES, listing
-from distamp.data.labelled import MOST_INFERRED_CLASSES
 from distamp.data.source import DataSet, EncodedImages
+from distamp.data.sources import record_format
+from distamp.data.sources.cache import Index, cached_index, stamp_of
+from distamp.data.sources.image_folder import FILE_READERS, TEST_NAMES, listing
+from distamp.data.sources.labelled import MOST_INFERRED_CLASSES
 from distamp.errors import DistampError
 
 IMAGE_KEY, LABEL_KEY = "image/encoded", "image/class/label"

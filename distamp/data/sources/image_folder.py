@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from distamp.data import image_files
-from distamp.data.cache import Index, cached_index, stamp_of
 from distamp.data.source import Array, DataSet, EncodedImages
+from distamp.data.sources.cache import Index, cached_index, stamp_of
 from distamp.errors import DistampError
 
 TEST_NAMES = ("val", "valid", "validation", "test")  # the first that is there

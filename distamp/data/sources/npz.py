@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from distamp.data.labelled import Stored, labelled_data_set
 from distamp.data.source import DataSet
+from distamp.data.sources.labelled import Stored, labelled_data_set
 from distamp.errors import DistampError
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")

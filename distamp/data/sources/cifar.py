@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distamp.data.download import MAX_BYTES, fetch
-from distamp.data.labelled import Stored, labelled_data_set
 from distamp.data.source import DataSet
+from distamp.data.sources.download import MAX_BYTES, fetch
+from distamp.data.sources.labelled import Stored, labelled_data_set
 from distamp.errors import DistampError
 
 URL = "https://www.cs.toronto.edu/~kriz"
