@@ -24,11 +24,16 @@ SHARDS = 1024
 
 def write(folder, count, image_bytes, shards):
     folder.mkdir()
-    examples = ({IMAGE_KEY: os.urandom(image_bytes), LABEL_KEY: label} for label in range(10))
-    records = b"".join(record_format.framed(record_format.serialize_example(example)) for example in examples)
-    for number in range(shards):
-        (folder / f"train-{number:05d}").write_bytes(records * round(count / shards / 10))
-    (folder / "validation-00000").write_bytes(records)
+
+    def record(label):
+        return record_format.framed(
+            record_format.serialize_example({IMAGE_KEY: os.urandom(image_bytes), LABEL_KEY: label})
+        )
+
+    records = [record(label) for label in range(10)] * round(count / shards / 10)
+    for number in range(shards):  # Each ends in a record of its own, since copies of a shard are refused.
+        (folder / f"train-{number:05d}").write_bytes(b"".join([*records[:-1], record(9)]))
+    (folder / "validation-00000").write_bytes(b"".join(records[:10]))
     return str(folder)
 
 

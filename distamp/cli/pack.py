@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import math
+import re
 import shlex
 import shutil
 import uuid
@@ -20,12 +21,19 @@ from distamp.errors import DistampError
 _READ_AHEAD = 64
 
 
-def pack(folder: Path, out: Path, shard_size: int = 2000) -> None:
+def pack(
+    folder: Path, out: Path, shard_size: int = 2000, train_folder: str | None = None, test_folder: str | None = None
+) -> None:
     if shard_size < 1:
         raise DistampError(f"--shard-size should be 1 or more, not {shard_size}")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise DistampError(f"{out} exists already; name a new folder")
-    data = load_image_folder(str(folder))
+    try:
+        data = load_image_folder(str(folder), train_folder=train_folder, test_folder=test_folder)
+    except DistampError as error:  # The same choices are options here, and not config keys.
+        message = re.sub(r"data\.(train|test)_folder", r"--\1-folder", str(error))
+        raise DistampError(message.replace("data.path", "IMAGE_FOLDER")) from None
+    counts = {}
     # Under another name until it is whole, since half of the files would pass for a data set.
     scratch = out.resolve().with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -38,17 +46,21 @@ def pack(folder: Path, out: Path, shard_size: int = 2000) -> None:
                 shards = np.array_split(order, math.ceil(len(order) / shard_size))
                 bar = progress.add_task(split, total=len(order))
                 for number, indices in enumerate(shards):
-                    with (scratch / f"{split}-{number:05d}-of-{len(shards):05d}").open("wb") as file:
+                    name = f"{split}-{number:05d}-of-{len(shards):05d}"
+                    counts[name] = len(indices)
+                    with (scratch / name).open("wb") as file:
                         file.writelines(_records(source, indices.tolist()))
                     progress.advance(bar, len(indices))
         (scratch / tfrecord.CLASS_NAMES).write_text(json.dumps(data.class_names, indent=0) + "\n")
+        (scratch / tfrecord.RECORD_COUNTS).write_text(json.dumps(counts, indent=0) + "\n")
         scratch.rename(out.resolve())
     except OSError as error:
         raise DistampError(f"cannot write {out}: {error.strerror}") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     print(
-        f"packed {len(data.train):,} + {len(data.test):,} images of {data.num_outputs} classes; "
+        f"packed {len(data.train):,} + {len(data.test):,} images of {data.num_outputs} classes\n"
+        f"test set: {data.test_origin}\n"
         f"train with data.name=tfrecord {shlex.quote(f'data.path={out}')}"
     )
 

@@ -98,6 +98,7 @@ class Synthetic(Data):
 class Npz(Data):
     path: Text
     classes: Count | None = None
+    pixel_max: Positive | None = None  # the value of white, in images that are not uint8
 
 
 class Idx(Data):
@@ -128,6 +129,8 @@ class ImageFolder(Data):
     size: Side = 224
     test_share: TestShare = 0.1
     split_seed: Whole = 0
+    train_folder: Pattern | None = None
+    test_folder: Pattern | None = None
 
 
 class Tfrecord(Data):
@@ -140,6 +143,8 @@ class Tfrecord(Data):
     train_files: Pattern | None = None
     test_files: Pattern | None = None
     shuffle_block: Count = 1
+    parse: Text | None = None  # module:function, for records with features of the user's own
+    outputs: Count | None = None
 
 
 class TextData(Data):

@@ -2,13 +2,15 @@
 
 import contextlib
 import io
+import re
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from distamp.data.source import Array
 from distamp.errors import DistampError
 
 MAX_PIXELS = 80_000_000
@@ -24,8 +26,24 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Cameras and scanners store 8 to 12 bits in a deeper file, and the file does not say how many.
+_DARKEST = 2**12
+_TOO_DARK = "it uses at most 12 of its 16 or 32 bits, so it would be black unless it is scaled to 8 bits or to all 16"
 _END_OF_JPEG = b"\xff\xd9"
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+_DAMAGE = (
+    OSError,
+    ValueError,
+    TypeError,
+    RuntimeError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+
+
+def has_image_ending(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in ENDINGS
 
 
 def plain_jpeg_shape(file: BinaryIO, name: str) -> tuple[int, int] | None:
@@ -40,16 +58,40 @@ def plain_jpeg_shape(file: BinaryIO, name: str) -> tuple[int, int] | None:
 def decode(file: BinaryIO, name: str) -> Image.Image:
     """Upright, in 8-bit RGB, and with white behind what is transparent."""
     with _opened(file, name) as opened:
+        if opened.format == "PNG":  # Decoding skips the checksums of the pixels, and after `verify` it must start anew.
+            opened.verify()
+            opened = Image.open(file, formats=["PNG"])
+        bits = _bits_of(opened)
         opened.load()
         turn = _turn_of(opened)
         image = opened if turn is None else opened.transpose(turn)
         if image.mode == "F":
             raise ValueError("its pixels are floating-point numbers, with no fixed range")
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.mode.startswith("I"):  # deep grey, which `convert` would clip at 255
+            image = _grey_in_8_bits(np.asarray(image), bits)
+        elif bits == 16 and np.asarray(image)[..., :3].max() < _DARKEST >> 8:  # Pillow has kept each high byte
+            raise ValueError(_TOO_DARK)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _bits_of(image: ImageFile.ImageFile) -> int:
+    """Of each channel in the file, which the image's mode does not tell. Pillow forgets it once the image is loaded."""
+    if image.format == "TIFF":
+        return int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)))
+    is_deep = image.format in ("PNG", "PPM") and any(re.search(";16|65535", str(tile.args)) for tile in image.tile)
+    return 16 if is_deep else 8
+
+
+def _grey_in_8_bits(pixels: Array, bits: int) -> Image.Image:
+    if bits == 12:
+        pixels = pixels << 4
+    elif pixels.min() < 0 or pixels.max() > 65535:
+        raise ValueError(f"its pixels run from {pixels.min()} to {pixels.max()}, and need scaling to 8 or 16 bits")
+    elif 0 < pixels.max() < _DARKEST:
+        raise ValueError(_TOO_DARK)
+    return Image.fromarray((pixels >> 8).astype(np.uint8))
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
@@ -64,7 +106,7 @@ def unreadable(name: str, cause: object) -> DistampError:
 
 
 @contextlib.contextmanager
-def _opened(file: BinaryIO, name: str) -> Iterator[Image.Image]:
+def _opened(file: BinaryIO, name: str) -> Iterator[ImageFile.ImageFile]:
     try:
         is_empty = not file.seek(0, io.SEEK_END)
         file.seek(0)

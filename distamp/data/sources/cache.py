@@ -1,7 +1,6 @@
 """Files that are made once, however many ranks ask at the same time. They never go into the data's own folder."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -10,12 +9,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import filelock
 import numpy as np
 
 from distamp.data.source import Array
 from distamp.errors import DistampError
 
-_LAYOUT = 1  # part of an index's name, so that another layout is simply built anew
+_LAYOUT = 2  # part of an index's name, so that another layout is simply built anew
 
 
 class Index(NamedTuple):
@@ -32,9 +32,11 @@ def cache_folder(name: str) -> Path:
 def exclusively(path: Path) -> Iterator[None]:
     """One process at a time. Where the file system has no locks, several do the same work, to the same end."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f".{path.name}.lock").open("w") as lock:
+    # A soft lock outlives a rank that is killed, and would block the other hosts for ever.
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), fallback_to_soft=False)
+    with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            held.enter_context(lock)
         yield
 
 
@@ -78,5 +80,6 @@ def _read_if_current(path: Path) -> Index | None:
     with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
         dtype, rows, facts, stamps = json.loads(file.readline())
         if all(stamp_of(watched) == stamp for watched, stamp in stamps.items()):
-            return Index(np.asarray(np.memmap(file, dtype, "r", file.tell(), (rows,))), facts, stamps)
+            table = np.memmap(file, dtype, "r", file.tell(), (rows,)) if rows else np.empty(0, dtype)
+            return Index(np.asarray(table), facts, stamps)
     return None

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from distamp.data.source import DataSet
+from distamp.data.sources.array_inputs import Stored
 from distamp.data.sources.download import fetch
-from distamp.data.sources.labelled import Stored, labelled_data_set
+from distamp.data.sources.file_names import refuse_dead_link
+from distamp.data.sources.labelled import labelled_data_set
 from distamp.errors import DistampError
 
 SAMPLE = Path(__file__).parents[1] / "fashion_mnist_sample"
@@ -54,10 +56,18 @@ def load_idx(
 def read_idx(folder: Path, name: str) -> Stored:
     # Unpacking the original archives on Windows gives train-images.idx3-ubyte.
     spellings = [folder / f"{stem}{end}" for stem in (name, name.replace("-idx", ".idx")) for end in ("", ".gz")]
-    path = next((path for path in spellings if path.is_file()), None)
-    if path is None:
+    for path in spellings:
+        refuse_dead_link(path)
+    found = [_read(path, axes=3 if "images" in name else 1) for path in spellings if path.is_file()]
+    if not found:
         raise DistampError(f"data.path: {folder} should be a folder that holds {name} or {name}.gz")
-    axes = 3 if "images" in name else 1
+    for other in found[1:]:
+        if not np.array_equal(other.array, found[0].array):
+            raise DistampError(f"{found[0].origin} and {other.origin} differ; remove the one that is stale")
+    return found[0]
+
+
+def _read(path: Path, axes: int) -> Stored:
     try:
         with path.open("rb") as raw:
             # By content, since browsers unpack a download and keep its name.
@@ -72,4 +82,6 @@ def read_idx(folder: Path, name: str) -> Stored:
     if len(content) != math.prod(shape):
         amount = "fewer" if len(content) < math.prod(shape) else "more"
         raise DistampError(f"{path} holds {amount} bytes than the shape {shape} in its header; copy it again")
+    if not content:
+        raise DistampError(f"{path} holds no examples")
     return Stored(np.frombuffer(content, np.uint8).reshape(shape), str(path))

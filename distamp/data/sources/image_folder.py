@@ -1,9 +1,9 @@
-"""A folder for each class, under train/ and under val/ or test/."""
+"""A folder of images for each class, read through an index of the files."""
 
 import concurrent.futures
-import functools
+import filecmp
 import os
-import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,21 +12,24 @@ import numpy as np
 from distamp.data import image_files
 from distamp.data.source import Array, DataSet, EncodedImages
 from distamp.data.sources.cache import Index, cached_index, stamp_of
+from distamp.data.sources.file_names import copies_among, listing
+from distamp.data.sources.folder_layout import Classes, find_layout
 from distamp.errors import DistampError
 
-TEST_NAMES = ("val", "valid", "validation", "test")  # the first that is there
 FILE_READERS = 4  # a network file system answers several requests in the time of one
-MAX_DEPTH = 20
 _CHECKERS = 16
-_CLUTTER = ("__MACOSX", "@eaDir")  # besides all that starts with a dot
+_MOST_PROBLEMS = 10
 
 
 class Folder(EncodedImages):
-    def __init__(self, root: Path, index: Index, classes: Sequence[str], size: int, rows: Array | None = None) -> None:
+    def __init__(self, index: Index, classes: Sequence[str], size: int, rows: Array | None = None) -> None:
         self.size = size
-        self._root, self._names, self._rows = os.fsencode(root), index.table, rows
-        self._ends = np.cumsum(list(index.facts.values()))
-        self._labels = [classes.index(name) for name in index.facts]
+        self._root, self._names, self._rows = os.fsencode(index.facts["root"]), index.table, rows
+        counts, numbers = index.facts["counts"], {name: label for label, name in enumerate(classes)}
+        self._ends = np.cumsum(list(counts.values()))
+        self._labels = [numbers[name] for name in counts]
+        labels = np.repeat(np.array(self._labels, "<i8"), list(counts.values()))
+        self.labels_checksum = zlib.crc32((labels if rows is None else labels[rows]).data)
 
     def __len__(self) -> int:
         return len(self._names if self._rows is None else self._rows)
@@ -45,86 +48,84 @@ class Folder(EncodedImages):
         return index if self._rows is None else self._rows[index]
 
 
-def load_image_folder(path: str, size: int = 224, test_share: float = 0.1, split_seed: int = 0) -> DataSet:
+def load_image_folder(
+    path: str,
+    size: int = 224,
+    test_share: float = 0.1,
+    split_seed: int = 0,
+    train_folder: str | None = None,
+    test_folder: str | None = None,
+) -> DataSet:
     root = Path(path).expanduser().resolve()
-    parts = {entry.name.lower(): Path(entry) for entry in listing(root) if entry.is_dir()}
-    train_root = parts.get("train") or parts.get("training") or root
-    test_root = next((parts[name] for name in TEST_NAMES if name in parts), None)
-    if test_root and train_root == root:
-        raise DistampError(f"data.path: {root} has {test_root.name}/ but no train/ beside it")
-    index = _index_of(train_root)
-    classes = list(index.facts)
+    layout = find_layout(root, train_folder, test_folder)
+    classes = list(dict(layout.train))
     if len(classes) < 2:
-        raise DistampError(f"{train_root} has one class only, {classes[0]}; it should hold a folder for each class")
-    if test_root:
-        test_index = _index_of(test_root)
-        if unknown := [name for name in test_index.facts if name not in index.facts]:
-            raise DistampError(f"{test_root} has the class {unknown[0]}, which {train_root} lacks; rename or remove it")
-        train, test = Folder(train_root, index, classes, size), Folder(test_root, test_index, classes, size)
+        raise DistampError(f"{root} has one class only, {classes[0]}; it should hold a folder for each class")
+    index = _index_of(layout.train)
+    if layout.test:
+        train, test = Folder(index, classes, size), Folder(_index_of(layout.test), classes, size)
     else:
-        train, test = (Folder(train_root, index, classes, size, rows) for rows in _split(index, test_share, split_seed))
+        train, test = (Folder(index, classes, size, rows) for rows in _split(index, test_share, split_seed))
         if not len(test):
-            raise DistampError(f"{train_root} has one image a class, and so none to test on; add a val/ beside it")
-    return DataSet(train, test, len(classes), classes, FILE_READERS)
-
-
-def listing(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Without what file managers and notebooks leave behind, and in one order on any system."""
-    try:
-        entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _CLUTTER]
-    except OSError as error:
-        raise DistampError(f"data.path: cannot list {folder}: {error.strerror}") from None
-    return sorted(entries, key=lambda entry: _composed(entry.name))
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS writes é as two characters
+            raise DistampError(f"{root} has one image a class, and so none to test on; add a val/ beside train/")
+    origin = layout.test_origin or f"{100 * test_share:g}% of each class, held out"
+    if layout.unused:
+        origin += f" (not used: {', '.join(layout.unused)})"
+    return DataSet(train, test, len(classes), classes, FILE_READERS, test_origin=origin)
 
 
 def _split(index: Index, test_share: float, seed: int) -> tuple[Array, Array]:
     """The same share of each class, with at least one image on either side where there are two."""
     random, is_test = np.random.RandomState(seed), []
-    for count in index.facts.values():
+    for count in index.facts["counts"].values():
         is_test.append(random.permutation(count) < min(max(round(count * test_share), 1), count - 1))
     return np.flatnonzero(~np.concatenate(is_test)), np.flatnonzero(np.concatenate(is_test))
 
 
-def _index_of(root: Path) -> Index:
-    return cached_index(("image_folder", str(root)), functools.partial(_scan, root))
+def _index_of(classes: Classes) -> Index:
+    return cached_index(("image_folder", [tuple(pair) for pair in classes]), lambda: _scan(classes))
 
 
-def _scan(root: Path) -> Index:
-    """Its facts are each class's number of images. Adding, removing or renaming a file changes a folder's stamp."""
-    stamps = {str(root): stamp_of(root)}
+def _scan(classes: Classes) -> Index:
+    """Checks every file. Adding, removing or renaming one changes its folder's stamp."""
+    root = os.path.commonpath([Path(folder).parent for _, folder in classes])
+    stamps = {}
 
-    def images_under(entry: os.DirEntry[str], depth: int) -> Iterator[str]:
-        if not entry.is_dir():
-            yield from [entry.path] * (entry.name.rpartition(".")[2].lower() in image_files.ENDINGS)
-            return
-        if depth > MAX_DEPTH:
-            raise DistampError(f"{entry.path} is more than {MAX_DEPTH} folders deep; does a link lead back up?")
-        stamps[entry.path] = stamp_of(entry.path)
-        for inner in listing(entry.path):
-            yield from images_under(inner, depth + 1)
+    def images_under(folder: str) -> Iterator[str]:
+        stamps[folder] = stamp_of(folder)
+        for entry in listing(folder):
+            if entry.is_dir():
+                yield from images_under(entry.path)
+            elif image_files.has_image_ending(entry.name):
+                yield entry.path
 
     tables, problems = [], []
     counts: dict[str, int] = {}
     with concurrent.futures.ThreadPoolExecutor(_CHECKERS) as pool:
-        for entry in listing(root):
-            if not (paths := list(images_under(entry, 1))):
-                continue
-            if not entry.is_dir():
-                raise DistampError(f"{entry.path} is in no class; move each image into a folder named for its class")
+        for name, folder in classes:
+            paths = list(images_under(folder))
+            if not paths:
+                raise DistampError(f"{folder} holds no images; restore them, or remove the folder")
             shares = [paths[first::_CHECKERS] for first in range(_CHECKERS)]
-            problems += [problem for found in pool.map(_problems_of, shares) for problem in found]
-            tables.append(np.array([os.fsencode(path[len(str(root)) + 1 :]) for path in paths]))
-            counts[_composed(entry.name)] = counts.get(_composed(entry.name), 0) + len(paths)
+            damaged = [problem for found in pool.map(_problems_of, shares) for problem in found]
+            problems += damaged or _stray_copies(folder, paths)
+            tables.append(np.array([os.fsencode(path[len(root) + 1 :]) for path in paths]))
+            counts[name] = counts.get(name, 0) + len(paths)
     if problems:  # all at once, and now rather than hours into the first epoch
-        more = [f"and {len(problems) - 10} more"] * (len(problems) > 10)
-        raise DistampError("\n".join(sorted(problems)[:10] + more))
-    if not tables:
-        raise DistampError(f"data.path: {root} holds no images; it should have a folder of them for each class")
-    return Index(np.concatenate(tables), counts, stamps)
+        lines = sorted(problems)[:_MOST_PROBLEMS]
+        if len(problems) > len(lines):
+            lines.append(f"and {len(problems) - len(lines)} more")
+        raise DistampError("\n".join(lines))
+    return Index(np.concatenate(tables), {"root": root, "counts": counts}, stamps)
+
+
+def _stray_copies(folder: str, paths: Sequence[str]) -> list[str]:
+    """The content decides, since a browser also gives "x (1).jpg" to another picture of the same name."""
+    return [
+        f"{folder}/{copy} is a stray copy of {original}; remove it"
+        for copy, original in copies_among(path[len(folder) + 1 :] for path in paths).items()
+        if filecmp.cmp(Path(folder, copy), Path(folder, original), shallow=False)
+    ]
 
 
 def _problems_of(paths: Sequence[str]) -> list[str]:

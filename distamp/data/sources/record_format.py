@@ -38,10 +38,14 @@ _file = descriptor_pool.DescriptorPool().AddSerializedFile(
 _Example = message_factory.GetMessageClass(_file.message_types_by_name["Example"])
 
 
+def is_header(header: bytes) -> bool:
+    return header[8:] == _checksum(header[:8])
+
+
 def read_record(descriptor: int, offset: int) -> bytes:
     """The message that starts there. A ValueError says what is wrong with it."""
     header = os.pread(descriptor, HEADER_BYTES, offset)
-    if header[8:] != _checksum(header[:8]):
+    if not is_header(header):
         if offset == 0 and header.startswith((b"\x1f\x8b", b"\x78")):
             raise ValueError("the file is compressed, which rules out random access; write it without compression")
         raise ValueError("it is cut short, damaged or no TFRecord; copy the file again")
@@ -72,6 +76,10 @@ def serialize_example(features: Mapping[str, bytes | int]) -> bytes:
         for key, value in features.items()
     ]
     return bytes(_Example(features={"entries": entries}).SerializeToString())
+
+
+def crc_of(content: bytes) -> int:
+    return int(google_crc32c.value(content))
 
 
 def _checksum(content: bytes) -> bytes:

@@ -32,4 +32,4 @@ def make_synthetic(examples: int, test_examples: int, size: int, channels: int, 
         noise = random.randint(128, size=(len(labels), size, size, channels), dtype=np.uint8)
         return _Repeating(ArraySource(patterns[labels] + noise, labels), length)
 
-    return DataSet(split(examples), split(test_examples), classes)
+    return DataSet(split(examples), split(test_examples), classes, test_origin="made up, like the training set")

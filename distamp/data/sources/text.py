@@ -53,7 +53,8 @@ def load_text(
             raise DistampError(
                 f"{source.origin} leaves {len(source.tokens)} tokens for {split}, too few for data.context={context}"
             )
-    return DataSet(*sources, classes, readers=4)
+    origin = test_path or f"the last {100 * test_share:g}% of {path}"
+    return DataSet(*sources, classes, readers=4, test_origin=origin)
 
 
 def _read(name: str, vocabulary: int | None, dtype: str) -> Array:

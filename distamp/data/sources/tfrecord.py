@@ -1,30 +1,25 @@
-"""TFRecord files of encoded images and labels, read at random through an index of their records."""
+"""TFRecord files of encoded images and labels, or of the user's own features, read at random."""
 
-import array
-import bisect
-import concurrent.futures
-import functools
-import itertools
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
+from distamp.config.fields import IMPORT_PATH
+from distamp.config.imports import resolve
 from distamp.data.source import DataSet, EncodedImages
 from distamp.data.sources import record_format
-from distamp.data.sources.cache import Index, cached_index, stamp_of
-from distamp.data.sources.image_folder import FILE_READERS, TEST_NAMES, listing
+from distamp.data.sources.file_names import refuse_same_content
+from distamp.data.sources.image_folder import FILE_READERS
 from distamp.data.sources.labelled import MOST_INFERRED_CLASSES
+from distamp.data.sources.parsed_records import Parse, ParsedRecords
+from distamp.data.sources.record_files import Shards, find_shards
+from distamp.data.sources.record_index import LabelOf, RecordIndex
 from distamp.errors import DistampError
 
 IMAGE_KEY, LABEL_KEY = "image/encoded", "image/class/label"
-CLASS_NAMES = "classes.json"
-_OPEN_FILES = 256  # for each split; opening is slow on a parallel file system
-_NOT_RECORDS = (".idx", ".index", ".json", ".txt", ".csv", ".md", ".md5", ".py", ".yaml")
+CLASS_NAMES, RECORD_COUNTS = "classes.json", "shards.json"
 
 
 class Keys(NamedTuple):
@@ -33,33 +28,24 @@ class Keys(NamedTuple):
 
 
 class Records(EncodedImages):
-    def __init__(self, paths: Sequence[Path], keys: Keys, size: int, label_offset: int) -> None:
+    def __init__(self, index: RecordIndex, keys: Keys, size: int, label_offset: int) -> None:
         self.size = size
-        self._paths, self._keys, self._label_offset = paths, keys, label_offset
-        index = cached_index(("tfrecord", list(map(str, paths)), tuple(keys)), lambda: _scan(paths, keys))
-        self._offsets = index.table
-        self._starts = [0, *itertools.accumulate(index.facts["records"])]
-        # Each with a file that holds it.
-        self.lowest_label, self.highest_label = index.facts["lowest"], index.facts["highest"]
-        self._open = functools.lru_cache(_OPEN_FILES)(lambda number: paths[number].open("rb", buffering=0))
+        self.labels_checksum = index.labels_checksum  # of the labels as they are stored, before the offset
+        self._index, self._keys, self._label_offset = index, keys, label_offset
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._index)
 
     def name_of(self, index: int) -> str:
-        number = self._file_of(index)
-        return f"record {index - self._starts[number]} of {self._paths[number]}"
+        return self._index.name_of(index)
 
     def example(self, index: int) -> tuple[bytes, int]:
+        message = self._index.message(index)
         try:
-            file = self._open(self._file_of(index))
-            image, label = _parse(record_format.read_record(file.fileno(), int(self._offsets[index])), self._keys)
-        except (OSError, ValueError) as error:
+            image, label = _parse(message, self._keys)
+        except ValueError as error:
             raise DistampError(f"cannot read {self.name_of(index)}: {error}") from None
         return image, label - self._label_offset
-
-    def _file_of(self, index: int) -> int:
-        return bisect.bisect_right(self._starts, index) - 1
 
 
 def load_tfrecord(
@@ -72,88 +58,85 @@ def load_tfrecord(
     train_files: str | None = None,
     test_files: str | None = None,
     shuffle_block: int = 1,
+    parse: str | None = None,
+    outputs: int | None = None,
 ) -> DataSet:
-    root, offset = Path(path).expanduser().resolve(), label_offset or 0
-    splits = _files(root, train_files, ["train"]), _files(root, test_files, TEST_NAMES)
-    if shared := set(splits[0]) & set(splits[1]):
-        raise DistampError(f"{min(shared)} is among both splits' files; set data.train_files and data.test_files")
-    train, test = (Records(paths, Keys(image_key, label_key), size, offset) for paths in splits)
-    names = _class_names(root / CLASS_NAMES)
+    root, keys = Path(path).expanduser().resolve(), Keys(image_key, label_key)
+    shards = find_shards(root, train_files, test_files)
+    names = [str(name) for name in _read_json(root / CLASS_NAMES, list, "list of the classes' names")]
+    train: Records | ParsedRecords
+    test: Records | ParsedRecords
+    if parse:
+        if label_offset or keys != (IMAGE_KEY, LABEL_KEY):
+            raise DistampError(
+                "data.parse reads the features itself; remove data.image_key, label_key and label_offset"
+            )
+        count = outputs or classes or len(names)
+        if not count:
+            raise DistampError("data.parse needs data.outputs, the number of classes or of values that the model gives")
+        function = _imported(parse)
+        # Only the function knows where the labels are, so each record's checksum stands in for its label.
+        train, test = (ParsedRecords(index, function) for index in _indexes(root, shards, record_format.crc_of, None))
+    else:
+        if outputs:
+            raise DistampError("data.outputs goes with data.parse; for images and their labels, set data.classes")
+        indexes = _indexes(root, shards, lambda message: _parse(message, keys)[1], tuple(keys))
+        count = _count_classes(indexes, classes or len(names), label_offset, has_names=bool(names))
+        train, test = (Records(index, keys, size, label_offset or 0) for index in indexes)
+    class_names = names if len(names) == count else []
+    return DataSet(train, test, count, class_names, FILE_READERS, shuffle_block, shards.test_origin)
 
-    lowest, file = min(train.lowest_label, test.lowest_label)
-    if lowest > 0 and label_offset is None and not names:
+
+def _imported(parse: str) -> Parse:
+    if not IMPORT_PATH.fullmatch(parse):
+        raise DistampError(f"data.parse should be an import path (module:function), not {parse}")
+    try:
+        return resolve("data", parse)
+    except DistampError as error:
+        raise DistampError(str(error).replace("data.name", "data.parse", 1)) from None
+
+
+def _indexes(root: Path, shards: Shards, label_of: LabelOf, identity: object) -> list[RecordIndex]:
+    indexes = [RecordIndex(paths, label_of, identity) for paths in (shards.train, shards.test)]
+    refuse_same_content(*({str(path): facts.digest for path, facts in index.files.items()} for index in indexes))
+    # A file that is cut between two records is still a valid file. Only the count that pack wrote down shows it.
+    counts = _read_json(root / RECORD_COUNTS, dict, "mapping of each file's name to its number of records")
+    for path, facts in (indexes[0].files | indexes[1].files).items():
+        if path.parent == root and counts.get(path.name, facts.records) != facts.records:
+            raise DistampError(
+                f"{path} has {facts.records} records, but {RECORD_COUNTS} says {counts[path.name]}; copy it again"
+            )
+    return indexes
+
+
+def _count_classes(indexes: list[RecordIndex], classes: int, label_offset: int | None, *, has_names: bool) -> int:
+    files, offset = indexes[0].files | indexes[1].files, label_offset or 0
+    lowest, file = min((facts.lowest_label, path) for path, facts in files.items())
+    if lowest > 0 and label_offset is None and not has_names:
         raise DistampError(
             f"the labels start at {lowest} (in {file}), and classes at 0; "
             f"set data.label_offset={lowest} to take that off, or 0 to keep them as they are"
         )
-    classes = classes or len(names) or min(train.highest_label[0] - offset + 1, MOST_INFERRED_CLASSES)
-    for label, file in (train.lowest_label, train.highest_label, test.lowest_label, test.highest_label):
-        if not 0 <= label - offset < classes:
-            raise DistampError(
-                f"{file} has the label {label}, outside the class range {offset} to {offset + classes - 1}; "
-                "correct data.label_offset or data.classes"
-            )
+    highest = max(facts.highest_label for facts in indexes[0].files.values())
+    classes = classes or min(highest - offset + 1, MOST_INFERRED_CLASSES)
+    for path, facts in files.items():
+        for label in (facts.lowest_label, facts.highest_label):
+            if not 0 <= label - offset < classes:
+                raise DistampError(
+                    f"{path} has the label {label}, outside the class range {offset} to {offset + classes - 1}; "
+                    "correct data.label_offset or data.classes"
+                )
     if classes < 2:
-        raise DistampError(f"the records in {root} have one class only; there is nothing to tell apart")
-    return DataSet(train, test, classes, names if len(names) == classes else (), FILE_READERS, shuffle_block)
+        raise DistampError(f"the records in {file.parent} have one class only; there is nothing to tell apart")
+    return classes
 
 
-def _files(root: Path, pattern: str | None, words: Sequence[str]) -> list[Path]:
-    """Those that match, or else those with the first of the `words` in their own name or their folder's."""
-    entries = listing(root)
-    if pattern:
-        found = sorted(path for path in root.glob(pattern) if path.is_file() and not path.name.startswith("."))
-    else:
-        inner = [file for entry in entries for file in (listing(entry.path) if entry.is_dir() else [entry])]
-        paths = [Path(file) for file in inner if not file.is_dir() and not file.name.lower().endswith(_NOT_RECORDS)]
-        by_word = (
-            [
-                path
-                for path in paths
-                if re.search(rf"(?<![a-z]){word}(ing)?(?![a-z])", str(path.relative_to(root)).lower())
-            ]
-            for word in words
-        )
-        found = next(filter(None, by_word), [])
-    if not found:
-        key = "train_files" if "train" in words else "test_files"
-        raise DistampError(f"data.path: {root} has no files like {pattern or f'{words[0]}-*'}; set data.{key}")
-    return found
-
-
-def _class_names(path: Path) -> list[str]:
+def _read_json(path: Path, kind: type, meaning: str) -> Any:
+    """An empty one if there is no such file."""
     try:
-        return [str(name) for name in json.loads(path.read_bytes())] if path.exists() else []
+        return kind(json.loads(path.read_bytes())) if path.exists() else kind()
     except (OSError, ValueError, TypeError) as error:
-        raise DistampError(f"{path} should hold a JSON list of the classes' names: {error}") from None
-
-
-def _scan(paths: Sequence[Path], keys: Keys) -> Index:
-    """Reads every record once, so that damage and wrong labels show now rather than hours into the run."""
-    pool = concurrent.futures.ThreadPoolExecutor(FILE_READERS)
-    try:
-        stamps, offsets, lowest, highest = zip(*pool.map(lambda path: _scan_file(path, keys), paths), strict=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    facts = {"records": [len(part) for part in offsets], "lowest": min(lowest), "highest": max(highest)}
-    return Index(np.concatenate(offsets), facts, dict(zip(map(str, paths), stamps, strict=True)))
-
-
-def _scan_file(path: Path, keys: Keys) -> tuple[Any, ...]:
-    offsets, labels, offset = array.array("q"), set(), 0
-    try:
-        stamp = stamp_of(path)
-        with path.open("rb", buffering=0) as file:
-            while offset < stamp[0]:
-                message = record_format.read_record(file.fileno(), offset)
-                labels.add(_parse(message, keys)[1])
-                offsets.append(offset)
-                offset += record_format.HEADER_BYTES + len(message) + record_format.FOOTER_BYTES
-    except (OSError, ValueError) as error:
-        raise DistampError(f"cannot read record {len(offsets)} of {path}: {error}") from None
-    if not offsets:
-        raise DistampError(f"{path} is empty; copy it again, or remove it")
-    return stamp, np.frombuffer(offsets, np.int64), [min(labels), str(path)], [max(labels), str(path)]
+        raise DistampError(f"{path} should hold a JSON {meaning}: {error}") from None
 
 
 def _parse(message: bytes, keys: Keys) -> tuple[bytes, int]:
@@ -166,7 +149,8 @@ def _parse(message: bytes, keys: Keys) -> tuple[bytes, int]:
     for kind, key, is_there in (("image", keys.image, len(images) == 1), ("label", keys.label, len(labels) > 0)):
         if not is_there:
             raise ValueError(
-                f"it has no {kind} under {key}; set data.{kind}_key to one of {', '.join(sorted(features))}"
+                f"it has no {kind} under {key}; set data.{kind}_key to one of {', '.join(sorted(features))}, "
+                "or for other features set data.parse"
             )
     if len(labels) > 1 and sorted(labels) == [0] * (len(labels) - 1) + [1]:
         return images[0], list(labels).index(1)

@@ -1,5 +1,7 @@
 """TFRecords and `distamp pack`, against TensorFlow's own writer and reader."""
 
+import zlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,7 +11,7 @@ from distamp.cli.pack import pack
 from distamp.data.sources.image_folder import load_image_folder
 from distamp.data.sources.tfrecord import load_tfrecord
 from launching import ROOT, succeed
-from pictures import encoded, evaluated, picture, write_folder
+from pictures import encoded, evaluated, picture, write_files, write_folder
 
 IMAGES = [encoded(picture(seed)) for seed in range(6)]
 LABELS = [0, 1, 2, 2, 1, 0]
@@ -67,8 +69,8 @@ def damaged(change):
     ],
 )
 def test_a_bad_file_is_named_though_it_was_indexed_before(tmp_path, spoil, message):
-    for name in ("train-0", "train-1", "val-0"):
-        write(tmp_path / name)
+    for shift, name in enumerate(("train-0", "train-1", "val-0")):
+        write(tmp_path / name, np.roll(LABELS, shift))
     assert len(load_tfrecord(str(tmp_path)).train) == 12
     spoil(tmp_path / "train-1")
     with pytest.raises(DistampError, match=message):
@@ -103,6 +105,32 @@ def test_pack_keeps_every_byte_and_tensorflow_reads_the_result(tmp_path):
     assert read == examples_of(packed.train)
     with pytest.raises(DistampError, match="exists already"):
         pack(tmp_path / "images", tmp_path / "my records")
+
+
+def test_a_packed_file_that_is_cut_between_records_is_named(tmp_path):
+    pack(write_folder(tmp_path / "images"), tmp_path / "records")
+    first = tmp_path / "records/train-00000-of-00001"
+    damaged(lambda content: content[: 16 + int.from_bytes(content[:8], "little")])(first)
+    with pytest.raises(DistampError, match=r"train-00000-of-00001 has 1 records, but shards\.json says 15"):
+        load_tfrecord(str(tmp_path / "records"))
+
+
+def test_pack_leaves_out_no_folder_unless_it_is_told_to(tmp_path, capsys):
+    images = write_files(write_folder(tmp_path / "images"), {"extra/cat/0.jpg": IMAGES[0]})
+    with pytest.raises(DistampError, match=r"extra/ would be left out.*--train-folder=train --test-folder=val"):
+        pack(images, tmp_path / "records")
+    pack(images, tmp_path / "records", train_folder="train", test_folder="extra")
+    assert "test set: images/extra" in capsys.readouterr().out
+    assert examples_of(load_tfrecord(str(tmp_path / "records")).test) == [(IMAGES[0], 0)]
+
+
+def test_the_checksum_covers_every_label_in_order(tmp_path):
+    for shift, name in enumerate(("train-0", "train-1", "val-0")):
+        write(tmp_path / name, np.roll(LABELS, shift))
+    for _ in ("indexing", "from the index"):
+        data = load_tfrecord(str(tmp_path))
+        for source in (data.train, data.test):
+            assert source.labels_checksum == zlib.crc32(source.read(np.arange(len(source)))[1])
 
 
 def test_a_pack_that_fails_leaves_nothing(tmp_path):

@@ -5,6 +5,8 @@ import io
 import shutil
 import struct
 import unicodedata
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +85,66 @@ def test_files_as_people_have_them(tmp_path):
     assert np.abs(evaluated(data, center_crop=0.5)[0][-1] - centre_square(CLEAN, 24, 0.5)).mean() < 2.5
 
 
+GREY = np.asarray(CLEAN.convert("L"))
+
+
+def deep(pixels, kind):
+    return encoded(Image.fromarray(pixels), kind)
+
+
+def colour_png_of_16_bits(pixels):
+    """Pillow cannot write one."""
+    height, width = pixels.shape
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in pixels)
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = [struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def tiff_of_12_bits(pixels):
+    height, width = pixels.shape
+    packed = np.packbits(np.unpackbits(pixels.astype(">u2").view(np.uint8)).reshape(-1, 16)[:, 4:]).tobytes()
+    tags = {256: width, 257: height, 258: 12, 259: 1, 262: 1, 273: 8, 278: height, 279: len(packed)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(packed)) + packed + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+TWELVE_BITS, SIXTEEN_BITS = GREY.astype(np.uint16) * 16, GREY.astype(np.uint16) * 257
+WITH_A_RANGE = {
+    "12-bit TIFF": tiff_of_12_bits(TWELVE_BITS),
+    "12-bit PGM": b"P5 64 48 4095\n" + TWELVE_BITS.astype(">u2").tobytes(),
+    "16-bit TIFF": deep(SIXTEEN_BITS, "TIFF"),
+    "big-endian TIFF": deep(SIXTEEN_BITS.astype(">u2"), "TIFF"),
+    "16 bits in 32": deep(SIXTEEN_BITS.astype(np.int32), "TIFF"),
+    "16-bit colour": colour_png_of_16_bits(SIXTEEN_BITS),
+}
+WITH_NO_RANGE = {
+    "12 bits in a PNG": (deep(TWELVE_BITS, "PNG"), "would be black"),
+    "12 bits in a TIFF": (deep(TWELVE_BITS, "TIFF"), "would be black"),
+    "12 bits in colour": (colour_png_of_16_bits(TWELVE_BITS), "would be black"),
+    "12 bits in a PPM": (b"P6 64 48 65535\n" + TWELVE_BITS.repeat(3).astype(">u2").tobytes(), "would be black"),
+    "8 bits in colour": (colour_png_of_16_bits(GREY), "would be black"),
+    "8 bits in 32": (deep(GREY.astype(np.int32), "TIFF"), "would be black"),
+    "all 32 bits": (deep(GREY.astype(np.int32) << 23, "TIFF"), "need scaling"),
+    "signed": (deep(GREY.astype(np.int32) - 1000, "TIFF"), "need scaling"),
+    "floats": (deep(GREY / np.float32(255), "TIFF"), "floating-point"),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_A_RANGE)
+def test_deep_images_keep_their_brightness(kind):
+    decoded = np.asarray(image_files.decode(io.BytesIO(WITH_A_RANGE[kind]), kind), int)
+    assert np.abs(decoded - GREY[..., np.newaxis]).max() <= 1
+
+
+@pytest.mark.parametrize("kind", WITH_NO_RANGE)
+def test_deep_images_with_no_known_range_are_refused(tmp_path, kind):
+    content, cause = WITH_NO_RANGE[kind]
+    write_files(write_folder(tmp_path, train=1, val=1), {"train/cat/deep.png": content})
+    with pytest.raises(DistampError, match=rf"cat/deep\.png is no usable image: .*{cause}"):
+        load_image_folder(str(tmp_path))
+
+
 def claiming_size(side):
     start = JPEG.index(b"\xff\xc0") + 5
     return JPEG[:start] + struct.pack(">HH", side, side) + JPEG[start + 4 :]
@@ -143,7 +205,9 @@ def test_without_a_test_folder_each_class_is_split_by_the_seed(tmp_path):
 
 def test_the_index_is_made_once_outside_the_data_and_follows_the_files(tmp_path, monkeypatch):
     root, scans, scan = write_folder(tmp_path / "data"), [], image_folder._scan
-    monkeypatch.setattr(image_folder, "_scan", lambda folder: scans.append(folder.name) or scan(folder))
+    monkeypatch.setattr(
+        image_folder, "_scan", lambda classes: scans.append(Path(classes[0][1]).parent.name) or scan(classes)
+    )
     before = set(root.rglob("*"))
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         (fingerprint,) = {data.fingerprint() for data in pool.map(load_image_folder, [str(root)] * 8)}
