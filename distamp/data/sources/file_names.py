@@ -14,9 +14,14 @@ NOTES = tuple(".idx .index .json .jsonl .txt .csv .tsv .xml .md .md5 .pdf .py .i
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__", "lost+found", "Thumbs.db", "desktop.ini")
 _FILLER = "set|data|dataset|images?|imgs?|pictures|photos|samples|files|split|dir|folder"
 _SPLIT_WORD = re.compile(rf"(train|{'|'.join(TEST_WORDS)})(?:ing)?(?:{_FILLER})?")
-_COPY_MARK = re.compile(
-    r"^copy of | ?\((\d+|[^()]*copy[^()]*)\)|[ ._-]+(copy( ?\d+)?|bak|backup|old|orig|tmp)(?![a-z])|~$", re.IGNORECASE
+_COPY_MARKS = (
+    r"^copy of ",
+    r" ?\((\d+|[^()]*copy[^()]*)\)",  # "x (1)", "x (another copy)"
+    r"[ ._-]+(copy( ?\d+)?|bak|backup|old|orig|tmp)(?![a-z])",
+    r" \d(?=\.\w+$|$)",  # the Finder's "x 2"
+    r"(\.\d|~)$",  # wget's and editors'
 )
+_COPY_MARK = re.compile("|".join(_COPY_MARKS), re.IGNORECASE)
 
 
 def listing(folder: str | Path) -> list[os.DirEntry[str]]:

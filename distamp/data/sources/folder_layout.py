@@ -1,5 +1,6 @@
 """Finds the splits and the classes in a folder of images. What is in doubt, or would be left out, is an error."""
 
+import collections
 import dataclasses
 import filecmp
 from collections.abc import Sequence
@@ -48,6 +49,9 @@ class _Tree:
         return not self.has_images and self.other_files == {"notes"}
 
 
+_Named = list[tuple[str, _Tree]]  # each class's name and folder
+
+
 def find_layout(root: Path, train_folder: str | None, test_folder: str | None) -> Layout:
     def build() -> Index:
         stamps: dict[str, list[int]] = {}
@@ -86,12 +90,15 @@ def _layout(root: Path, train: _Tree | None, test: _Tree | None, stamps: dict[st
         if not (train or test):
             top, unused = _unwrapped(top)
         if train or test or _splits_in(top):
-            train, test, beside = _choose(top, train, test)
+            train, test, beside = _choose(top, train, test, root)
             unused += beside
         else:
             train = top
     assert train
-    train.folders = [folder for folder in train.folders if not (test and folder.path == test.path)]
+    if test and train.path in test.path.parents:
+        if test.path.parent != train.path:
+            raise DistampError(f"data.test_folder lies in a class of {train.path}; correct data.train_folder")
+        train.folders = [folder for folder in train.folders if folder.path != test.path]
     is_top = train.path == root or not split_words(train.name)
     train, previews = _unwrapped(train)
     classes = _classes_in(train, notes_allowed=is_top)
@@ -102,11 +109,9 @@ def _layout(root: Path, train: _Tree | None, test: _Tree | None, stamps: dict[st
     if not is_named:
         _refuse_nested_data_set(classes)
         if not test and any(_test_splits_in(folder) for folder in classes):  # as in cat/train and cat/test
-            chosen = [(folder.name, *_choose(folder, None, None)) for folder in classes]
-            pairs = [(name, inner) for name, inner, _, _ in chosen]
-            test_pairs = [(name, inner) for name, _, inner, _ in chosen if inner]
+            pairs, test_pairs, beside = _splits_inside(classes)
             origins = {_short(train.path / "*" / inner.name, root) for _, inner in test_pairs}
-            unused += [train.path / "*" / path.name for *_, beside in chosen for path in beside]
+            unused += [train.path / "*" / path.name for path in beside]
     return Layout(
         [(name, str(folder.path)) for name, folder in pairs],
         [(name, str(folder.path)) for name, folder in test_pairs],
@@ -134,12 +139,15 @@ def _unwrapped(tree: _Tree, classes: Sequence[str] = ()) -> tuple[_Tree, list[Pa
 def _splits_in(tree: _Tree) -> list[_Tree]:
     """A name like test_tube is a class, unless the folder holds classes or has a twin like train_tube."""
     folders = [folder for folder in tree.folders if folder.has_images or folder.name.lower() in ("train", *TEST_NAMES)]
+    twins = collections.defaultdict(list)
+    for folder in folders:
+        twins[tuple(other_words(folder.name))].append(split_words(folder.name))
     splits = []
     for folder in folders:
         if words := split_words(folder.name):
-            rest = other_words(folder.name)
-            twins = [split_words(other.name) for other in folders if other_words(other.name) == rest]
-            has_twin = any(twin != words and (twin or "train" not in words) for twin in twins)
+            rest = tuple(other_words(folder.name))
+            # cat_test beside cat is a split, but bullet_train beside bullet is not.
+            has_twin = any(twin != words and (twin or "train" not in words) for twin in twins[rest])
             if not rest or has_twin or (len(folder.filled) > 1 and not folder.images):
                 splits.append(folder)
     is_vehicle = len(splits) == 1 and splits[0].name.lower() == "train" and not splits[0].filled and len(folders) > 2
@@ -150,8 +158,13 @@ def _test_splits_in(tree: _Tree) -> list[_Tree]:
     return [split for split in _splits_in(tree) if "train" not in split_words(split.name)]
 
 
-def _choose(top: _Tree, train: _Tree | None, test: _Tree | None) -> tuple[_Tree, _Tree | None, list[Path]]:
-    """Completes the two splits from the folders in `top`, and also gives what is knowingly left unused."""
+def _choose(
+    top: _Tree, train: _Tree | None, test: _Tree | None, root: Path | None
+) -> tuple[_Tree, _Tree | None, list[Path]]:
+    """Completes the two splits from the folders in `top`, and also gives what is knowingly left unused.
+
+    `root` is what the config's keys are relative to, and None inside a class, where they cannot choose.
+    """
     named = [tree.path for tree in (train, test) if tree]
     free = [folder for folder in top.folders if not any(path.is_relative_to(folder.path) for path in named)]
     splits = [split for split in _splits_in(top) if split in free]
@@ -159,10 +172,9 @@ def _choose(top: _Tree, train: _Tree | None, test: _Tree | None) -> tuple[_Tree,
     tests = spare = [split for split in splits if split not in trains]
     train = train or min(trains, key=lambda split: len(split.name), default=None)
     if not train:
-        raise DistampError(
-            f"data.path: {top.path} has {', '.join(f'{split.name}/' for split in tests) or 'a test set'} but no "
-            f"train/ beside it; rename the training images' folder, or name it in data.train_folder. {_AS_CLASSES}"
-        )
+        names = ", ".join(f"{split.name}/" for split in tests) or "a test set"
+        fix = "rename the training images' folder, or name it in data.train_folder" if root else "add one to each class"
+        raise DistampError(f"data.path: {top.path} has {names} but no train/ beside it; {fix}. {_AS_CLASSES}")
     if not test:
         spare = [split for name in TEST_NAMES for split in tests if split.name.lower() == name]
         test = next(iter(spare + tests), None)
@@ -171,12 +183,27 @@ def _choose(top: _Tree, train: _Tree | None, test: _Tree | None) -> tuple[_Tree,
     if len(top.images) > _PREVIEWS:
         lost.append(f"the images that lie directly in {top.path}")
     if lost:
+        fix = "move those images"
+        if root:
+            keys = [tree.path.relative_to(root) if tree else "NAME" for tree in (train, test)]
+            fix += f", or name both splits, as in data.train_folder={keys[0]} data.test_folder={keys[1]}"
         raise DistampError(
-            f"data.path: {', '.join(lost[:5])} would be left out, beside {train.name}/. Move those images, or name "
-            f"both splits' folders under data.path, as in data.train_folder={train.name} "
-            f"data.test_folder={test.name if test else 'NAME'}. {_AS_CLASSES}"
+            f"data.path: {', '.join(lost[:5])} would be left out, beside {train.name}/; {fix}. {_AS_CLASSES}"
         )
     return train, test, [folder.path for folder in beside] + top.images
+
+
+def _splits_inside(classes: Sequence[_Tree]) -> tuple[_Named, _Named, list[Path]]:
+    trains, tests, unused = [], [], []
+    for folder in classes:
+        train, test, beside = _choose(folder, None, None, root=None)
+        if len(train.filled) > 1 and not train.images:  # as in fold1/train/cat
+            raise DistampError(f"{folder.path} looks like a data set, and no class; set data.path to it. {_AS_CLASSES}")
+        trains.append((folder.name, train))
+        if test:
+            tests.append((folder.name, test))
+        unused += beside
+    return trains, tests, unused
 
 
 def _classes_in(tree: _Tree, *, notes_allowed: bool, may_be_empty: Sequence[str] = ()) -> list[_Tree]:
@@ -202,7 +229,7 @@ def _share_a_file(folder: Path, other: Path) -> bool:
     return any(twin.is_file() and filecmp.cmp(path, twin, shallow=False) for path, twin in pairs)
 
 
-def _test_classes(test: _Tree, train: _Tree) -> list[tuple[str, _Tree]]:
+def _test_classes(test: _Tree, train: _Tree) -> _Named:
     names = [folder.name for folder in train.filled]
     classes = _classes_in(_unwrapped(test, names)[0], notes_allowed=True, may_be_empty=names)
     if unknown := sorted({folder.name for folder in classes}.difference(names)):

@@ -49,6 +49,7 @@ def load_idx(
         folder = SAMPLE
     x_train, y_train, x_test, y_test = (read_idx(folder, name) for name in FILES)
     data = labelled_data_set((x_train, y_train), (x_test, y_test), classes)
+    data = dataclasses.replace(data, test_origin=f"{folder.name}/{Path(x_test.origin).name}")
     is_fashion = folder == SAMPLE or dataset == "fashion_mnist"
     return dataclasses.replace(data, class_names=GARMENTS) if is_fashion and data.num_outputs == 10 else data
 

@@ -126,6 +126,8 @@ def test_the_origin_says_which_folder_is_the_test_set(photos, layout, options, o
     ("layout", "message"),
     [
         ("{train,val,extra}/{a,b}", "extra/ would be left out.*train_folder=train data.test_folder=val"),
+        ("x/{train,val,extra}/{a,b}", "train_folder=x/train data.test_folder=x/val"),
+        ("{fold1,fold2}/{train,test}/{a,b}", "fold1 looks like a data set"),
         ("{train,check}/{a,b}", "check/ would be left out"),
         ("{train,train_more,val}/{a,b}", "train_more/ would be left out"),
         ("{train,val,testing}/{a,b}", "testing/ would be left out"),
@@ -154,6 +156,11 @@ def test_the_origin_says_which_folder_is_the_test_set(photos, layout, options, o
 def test_a_layout_in_doubt_is_refused(photos, layout, message):
     with pytest.raises(DistampError, match=message):
         load_image_folder(str(photos(layout)))
+
+
+def test_the_test_folder_is_never_trained_on(photos):
+    with pytest.raises(DistampError, match=r"data\.test_folder lies in a class"):
+        load_image_folder(str(photos("x/{a,b,check/a}")), train_folder=".", test_folder="x/check")
 
 
 @pytest.mark.parametrize("link", ["train/b", "train/a/more", "val/b", "val", "train"])

@@ -152,7 +152,7 @@ def claiming_size(side):
 
 BAD_FILES = {
     "truncated": (JPEG[: len(JPEG) - 99], "truncated"),
-    "truncated PNG": (encoded(CLEAN, "PNG")[:300], "truncated"),
+    "truncated PNG": (encoded(CLEAN, "PNG")[:300], "[Tt]runcated"),
     "empty": (b"", "it is empty"),
     "a web page": (b"<html>404</html>", "none of JPEG"),
     "large": (claiming_size(9000), "9000 x 9000 pixels"),

@@ -68,6 +68,8 @@ def test_a_missing_shard_is_named(tmp_path, names, missing, options):
         "train-0.rec.bak",
         "train-1.rec.tmp",
         "train-0.rec~",
+        "train-0.rec.1",
+        "train-0 2.rec",
     ],
 )
 def test_a_stray_file_is_named_whatever_it_holds(tmp_path, stray, options):

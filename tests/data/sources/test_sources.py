@@ -78,7 +78,7 @@ def test_two_forms_of_an_idx_file_must_agree(tmp_path):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
     data = idx.load_idx(str(tmp_path))
     assert_is_the_clean_data(data)
-    assert data.test_origin == str(tmp_path / "t10k-images-idx3-ubyte")
+    assert data.test_origin == f"{tmp_path.name}/t10k-images-idx3-ubyte"
     labels = tmp_path / idx.FILES[1]
     labels.write_bytes(IDX_LABELS[:-1] + b"\x01")
     with pytest.raises(DistampError, match=r"train-labels-idx1-ubyte and .*\.gz differ"):
