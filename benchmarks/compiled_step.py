@@ -49,7 +49,7 @@ def export(folder, name, mode, batch, with_reference):
     from distamp import models, tasks, training
     from distamp.config.schema import CHOICES, Augment
     from distamp.data.augment import DRAWS
-    from distamp.optim.optimizers import SGD, AdamW
+    from distamp.step.optimizers import SGD, AdamW
 
     shape, outputs, usual_batch = FULL_SIZE[name]
     batch, random, is_text = batch or usual_batch, np.random.RandomState(0), name == "gpt"

@@ -21,8 +21,8 @@ import keras_peer  # noqa: E402
 from distamp.config.schema import CHOICES  # noqa: E402
 from distamp.data import load_data  # noqa: E402
 from distamp.data.augment import crop_and_flip  # noqa: E402
-from distamp.data.pipeline import Feed, Share  # noqa: E402
-from distamp.training.compiled import Compiled  # noqa: E402
+from distamp.data.pipeline import Feed, Shard  # noqa: E402
+from distamp.internals.compiled import Compiled  # noqa: E402
 
 BATCH, SECONDS, REPEATS = 128, 2, 5
 
@@ -30,7 +30,7 @@ BATCH, SECONDS, REPEATS = 128, 2, 5
 def distamp_batches(workload, path):
     """With the part of the augmentation that the step does, here on the same cores."""
     config = CHOICES["data"]({"name": workload.data, "path": str(path), "augment": list(workload.augment)})
-    feed = Feed(load_data(config), config.augment, Share(0, 1, BATCH), "/CPU:0", cluster.threads)
+    feed = Feed(load_data(config), config.augment, Shard(0, 1, BATCH), "/CPU:0", cluster.threads)
     augment = Compiled(lambda images, draws: crop_and_flip(images, draws, config.augment), xla=False)
     return (augment(images, draws) for images, _, draws in feed.training(seed=0, batches=2**40))
 

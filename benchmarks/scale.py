@@ -24,8 +24,8 @@ def project(tflops, gbits):
     import tensorflow as tf
 
     from distamp.models import BUILT_INS
-    from distamp.optim.optimizers import SGD
-    from distamp.precision.matrix_work import matrix_work
+    from distamp.run.matrix_work import matrix_work
+    from distamp.step.optimizers import SGD
 
     print(f"| model | batch | buckets | MB | compute, ms | {' | '.join(f'{n:,} GPUs' for n in RANKS)} |")
     distamp.set_precision("fp16")

@@ -1,13 +1,17 @@
-"""The one exception that is shown without a traceback."""
+"""The exceptions that are shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class DistampError(ValueError):
-    """A fault that the user can mend. Its message names the cause and the mend."""
+    """A fault that the user can fix. Its message names the cause and the fix."""
 
     ag_pass_through = True  # or AutoGraph would wrap it in an error of its own
+
+
+class Stopped(BaseException):
+    """Leaves the user's training function, so that what follows its loop never sees a half-trained model."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -15,9 +15,11 @@ from typing import Any
 
 from distamp.errors import DistampError
 
-CONFIG, METRICS, WEIGHTS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "model.weights.h5", "checkpoints"
+CONFIG, METRICS, CHECKPOINTS = "config.yaml", "metrics.jsonl", "checkpoints"
+WEIGHTS = ".weights.h5"  # after the name of the model
 SUMMARY, STOPPED, INPUTS = "summary.json", "stopped.json", "inputs.json"
 TENSORBOARD, TIMELINE, GRADIENTS = "tensorboard", "timeline.json", "gradients.jsonl"
+HAS_SAVED = ".has-saved"  # tells a run whose checkpoints are gone from one that was killed before its first
 _CONFIG_HEADER = "# The resolved config of this run. distamp writes it anew at each start.\n"
 _LOCK_WAIT = 5  # seconds for the ranks of a job that has just been killed to go
 
@@ -116,17 +118,44 @@ def append(path: Path, content: bytes) -> None:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The lines of a .jsonl file, but for one that a kill has torn or that is just being written."""
-    records = []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        with contextlib.suppress(ValueError):
-            records.append(json.loads(line))
-    return records
+    """The lines of a .jsonl file that a run has written."""
+    return list(filter(None, map(_record_in, path.read_bytes().splitlines() if path.is_file() else [])))
 
 
 def keep_records(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
+    """Lines that somebody else has added stay. One of ours that a kill has torn goes."""
     if path.exists():
-        write_text(path, "".join(map(to_json, filter(is_kept, read_records(path)))))
+        lines = path.read_bytes().splitlines()
+        kept = [x for x in lines if (is_kept(record) if (record := _record_in(x)) else not _is_torn(x))]
+        with atomically(path) as scratch:
+            scratch.write_bytes(b"".join(line + b"\n" for line in kept))
+
+
+def _record_in(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        record = json.loads(line)
+        if isinstance(record, dict) and type(record.get("step")) is int:
+            return record if isinstance(record.get("eval"), dict) or "loss_scale" in record else None
+    return None
+
+
+def _is_torn(line: bytes) -> bool:
+    return (line[:8] == b'{"step":'[: len(line)] and not line.endswith(b"}")) or b"\0" in line
+
+
+def is_in_its_run(config: Path) -> bool:
+    return (
+        config.name == CONFIG
+        and is_our_config(config)
+        and any((config.parent / name).exists() for name in (CHECKPOINTS, METRICS, INPUTS))
+    )
+
+
+def note_stop(directory: Path, record: dict[str, Any]) -> None:
+    write_text(directory / STOPPED, to_json(record, 2))
+    if marker := os.environ.get("DISTAMP_STOP_FILE"):  # for a job script, which does not know the run directory
+        with writing(Path(marker)):
+            Path(marker).write_text(record["reason"])
 
 
 def is_our_config(path: Path) -> bool:
@@ -144,6 +173,8 @@ def to_json(record: dict[str, Any], indent: int | None = None) -> str:
     """JSON has no NaN, so it becomes null."""
 
     def finite(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(finite, value))
         if isinstance(value, dict):
             return {key: finite(item) for key, item in value.items()}
         return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass
 
 from distamp.config.durations import Duration
-from distamp.config.schema import Batch, Optimizer
+from distamp.config.schema import Batch, Config
 from distamp.errors import DistampError
 
 # Below this many updates, a warm-up no longer protects a raised learning rate.
 SHORTEST_WARMUP = 20
-_EXPONENTS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
+_EXPONENTS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0, "auto": 1.0}  # auto: until the optimizer is known
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,8 @@ class Plan:
         return "\n".join(lines)
 
 
-def make_plan(
-    batch: Batch, optimizer: Optimizer, duration: Duration, warmup: Duration, *, ranks: int, examples: int
-) -> Plan:
+def make_plan(config: Config, *, ranks: int, examples: int) -> Plan:
+    batch, optimizer, duration, warmup = config.batch, config.optimizer, config.train.duration, config.schedule.warmup
     per_rank, accumulate = _split(batch, ranks)
     scaling: str = optimizer.scaling
     if scaling == "auto":

@@ -1,29 +1,22 @@
-"""Runs the tests in tests/ranks on every rank of a real launch."""
+"""Runs each file in a folder named ranks on every rank of a real launch, for each count in its line `RANKS = [...]`."""
 
+import json
 import re
 
 import pytest
 
-from launching import python, succeed
+from launching import ROOT, python, succeed
 
 
-@pytest.mark.parametrize(
-    ("module", "ranks"),
-    [
-        ("agreement", 1),
-        ("agreement", 3),
-        ("overflow", 3),
-        ("loop", 3),
-        ("resume", 2),
-        ("library", 3),
-        ("graph", 2),
-        ("recipes", 2),
-        ("insight", 2),
-        ("half_precision", 1),
-    ],
-)
-def test_on_ranks(module, ranks):
+def launches():
+    for path in sorted(ROOT.glob("tests/*/ranks/test_*.py")):
+        (counts,) = re.findall(r"^RANKS = (\[.*?\])", path.read_text(), re.MULTILINE)
+        marks = [pytest.mark.slow] if "\nIS_SLOW = True" in path.read_text() else []
+        yield from (pytest.param(path, ranks, id=f"{path.stem}-{ranks}", marks=marks) for ranks in json.loads(counts))
+
+
+@pytest.mark.parametrize(("path", "ranks"), list(launches()))
+def test_on_ranks(path, ranks):
     # -x, because ranks that went on after a failure on one would be out of step.
-    pytest_command = ("-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", f"tests/ranks/test_{module}.py")
-    output = succeed(python(*pytest_command, ranks=ranks), timeout=600)
+    output = succeed(python("-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", path, ranks=ranks), timeout=900)
     assert len(re.findall(r"\d+ passed", output)) == ranks, output

@@ -63,12 +63,13 @@ def test_batches_arrive_on_the_device(tmp_path):
         from distamp.config.schema import Augment
         from distamp.data import ArraySource, DataSet
         from distamp.data.sources.image_folder import load_image_folder
-        from distamp.data.pipeline import Feed, Share
+        from distamp.data.pipeline import Feed, Shard
         source = ArraySource(numpy.zeros((9, 2, 2, 1), "uint8"), numpy.arange(9))
         for data in (DataSet(source, source, 9), load_image_folder(".", size=4)):
-            feed = Feed(data, Augment(), Share(0, 1, 5), "/CPU:1")
-            for batch in (*feed.training(seed=0, batches=1), *feed.evaluation()):
-                print("arrived", batch[0].dtype.name, *(part.backing_device[-5:] for part in batch))
+            feed = Feed(data, Augment(), Shard(0, 1, 5), "/CPU:1")
+            for batch in (*feed.training(seed=0, batches=1), *(batch for batch, _ in feed.evaluation())):
+                parts = batch.inputs, batch.targets, batch.indices
+                print("arrived", batch.inputs.dtype.name, *(part.backing_device[-5:] for part in parts))
     """
     output = succeed(python("-c", textwrap.dedent(script)), cwd=write_folder(tmp_path))
     assert re.findall("arrived (.*)", output) == ["uint8 CPU:1 CPU:1 CPU:1"] * 6

@@ -30,6 +30,8 @@ def main() -> None:
     pack.add_argument("folder", type=Path, metavar="IMAGE_FOLDER")
     pack.add_argument("out", type=Path, metavar="OUT")
     pack.add_argument("--shard-size", type=int, default=2000, metavar="N", help="images in a file (default: 2000)")
+    pack.add_argument("--train-folder", metavar="NAME", help="in IMAGE_FOLDER, where its name does not tell")
+    pack.add_argument("--test-folder", metavar="NAME", help="likewise")
 
     plot = command("plot", "plot", "draw the curves of one or several runs")
     plot.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from distamp.cluster import native_log
 from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.run_directory import writing
+from distamp.structure import map_leaves, named_leaves
 
 if TYPE_CHECKING:
     import keras
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # as shares of the largest output
 ONNX_OPSET = 17
-Predict = Callable[[Array], Array]
+Named = dict[str, Array]
+Predict = Callable[[Named], Named]
 
 
 def export(
@@ -47,7 +50,8 @@ def export(
 
     trained = TrainedModel(run_dir, weights, overrides)
     model = trained.model
-    expected = _serving_function(trained, model)(trained.inputs)["logits"].numpy()
+    inputs = _by_name(trained.inputs, "inputs")
+    expected = {name: x.numpy() for name, x in _serving_function(trained, model)(*inputs.values()).items()}
     if dtype == "fp16":
         model = trained.build("float16")
         with np.errstate(over="ignore"):  # the check finds it
@@ -58,21 +62,35 @@ def export(
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
             write = _write_onnx if format == "onnx" else _write_saved_model
             predict = write(trained, model, Path(scratch, "model"))
-            found = np.concatenate([predict(part) for part in np.split(trained.inputs, [1]) if len(part)])  # two sizes
-            difference, largest = np.abs(found - expected).max(), np.abs(expected).max()
+            count = len(next(iter(inputs.values())))
+            sizes = [rows for rows in (slice(0, 1), slice(1, count)) if rows.start < count]  # batches of two sizes
+            parts = [predict({name: values[rows] for name, values in inputs.items()}) for rows in sizes]
+            errors = [np.abs(np.concatenate([part[name] for part in parts]) - x).max() for name, x in expected.items()]
+            difference, largest = np.max(errors), max(np.abs(x).max() for x in expected.values())
             if not difference <= TOLERANCES[dtype] * largest:
                 raise DistampError(
                     f"the export's outputs differ from the trained model's by {difference:.3g}, where the largest is "
-                    f"{largest:.3g}, so it was not kept" + "; the model needs --dtype fp32" * (dtype == "fp16")
+                    f"{largest:.3g}, so it was not kept" + ("; the model needs --dtype fp32" if dtype == "fp16" else "")
                 )
             Path(scratch, "model").replace(out)
     size = sum(path.stat().st_size for path in [out, *out.rglob("*")] if path.is_file())
+    specs = _by_name(trained.input_specs, "inputs")
+    takes = [
+        f"{spec.dtype} of shape {('batch', *spec.shape)}" + (f" as {name}" if name != "inputs" else "")
+        for name, spec in specs.items()
+    ]
     print(
         f"wrote {out}: {size / 1e6:.2f} MB in {dtype}, from {trained.origin}\n"
-        f"it takes {trained.inputs.dtype} of shape {('batch', *trained.inputs.shape[1:])}, and gives fp32 logits\n"
+        f"it takes {', '.join(takes)}, and gives fp32 {', '.join(expected)}\n"
         f"largest difference from the trained model: {difference:.2g}, in outputs of up to {largest:.3g}, "
-        f"on {len(found)} {trained.inputs_origin}"
+        f"on {count} {trained.inputs_origin}"
     )
+
+
+def _by_name(tree: Any, lone: str) -> dict[str, Any]:
+    """The keys of a dict are the names. A lone array is called `lone`, and those of a tuple are numbered after it."""
+    named = {re.sub(r"\W", "_", name): leaf for name, leaf in named_leaves(tree)}
+    return {(name if name[:1].isalpha() else f"{lone}_{name}".rstrip("_")): leaf for name, leaf in named.items()}
 
 
 def _serving_function(trained: "TrainedModel", model: "keras.Model") -> Any:
@@ -80,11 +98,14 @@ def _serving_function(trained: "TrainedModel", model: "keras.Model") -> Any:
 
     from distamp.data.augment import to_model_input
 
-    def serve(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+    def serve(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
+        inputs = tf.nest.pack_sequence_as(map_leaves(lambda _: 0, trained.input_specs), flat)
         outputs = model(to_model_input(inputs, trained.config.data.augment.normalize), training=False)
-        return {"logits": tf.cast(outputs, tf.float32)}
+        named = _by_name(tuple(outputs) if isinstance(outputs, list) else outputs, "logits")
+        return {name: tf.cast(each, tf.float32) for name, each in named.items()}
 
-    signature = [tf.TensorSpec((None, *trained.inputs.shape[1:]), trained.inputs.dtype, "inputs")]
+    specs = _by_name(trained.input_specs, "inputs")
+    signature = [tf.TensorSpec((None, *spec.shape), tf.as_dtype(spec.dtype), name) for name, spec in specs.items()]
     return tf.function(serve, input_signature=signature, autograph=False)
 
 
@@ -94,10 +115,15 @@ def _write_saved_model(trained: "TrainedModel", model: "keras.Model", path: Path
     module = tf.Module()
     module.kept = [variable.value for variable in model.variables]
     module.serve = _serving_function(trained, model)
-    module.class_names = tf.Variable(trained.facts["class_names"], dtype=tf.string, trainable=False)
+    module.class_names = tf.Variable(trained.class_names, dtype=tf.string, trainable=False)
     tf.saved_model.save(module, str(path), signatures=module.serve)
     loaded = tf.saved_model.load(str(path))
-    return lambda inputs: loaded.signatures["serving_default"](inputs=tf.constant(inputs))["logits"].numpy()
+
+    def predict(inputs: Named) -> Named:
+        outputs = loaded.signatures["serving_default"](**{name: tf.constant(x) for name, x in inputs.items()})
+        return {name: x.numpy() for name, x in outputs.items()}
+
+    return predict
 
 
 def _write_onnx(trained: "TrainedModel", model: "keras.Model", path: Path) -> Predict:
@@ -113,11 +139,12 @@ def _write_onnx(trained: "TrainedModel", model: "keras.Model", path: Path) -> Pr
     finally:
         tf.config.run_functions_eagerly(False)
     converted, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=ONNX_OPSET)
-    onnx.helper.set_model_props(converted, {"class_names": json.dumps(trained.facts["class_names"])})
+    onnx.helper.set_model_props(converted, {"class_names": json.dumps(trained.class_names)})
     path.write_bytes(converted.SerializeToString())
     onnxruntime.set_default_logger_severity(3)  # errors
     try:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     except Exception as error:  # its own have no narrower base
         raise DistampError(f"ONNX cannot express this model; use --format savedmodel: {error!s:.400}") from None
-    return lambda inputs: session.run(None, {"inputs": inputs})[0]
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))

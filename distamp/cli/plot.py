@@ -10,6 +10,7 @@ from distamp.cli.extras import require_extra
 from distamp.errors import DistampError
 from distamp.run_directory import METRICS, read_records, writing
 
+_LOSSES = ("training loss", "test loss")
 _PANELS = {"lr": "learning rate", "loss_scale": "loss scale", "examples_per_second": "examples a second"}
 
 
@@ -20,8 +21,8 @@ def plot(runs: list[Path], out: Path) -> None:
     from matplotlib.figure import Figure
 
     curves = [_curves_of(run) for run in runs]
-    scores = sorted({name for each in curves for name in each if name.startswith("test ")} - {"test loss"})
-    titles = ["training loss", "test loss", *scores, *_PANELS.values()]
+    scores = sorted({name for each in curves for name in each} - {*_LOSSES, *_PANELS.values()})
+    titles = [*_LOSSES, *scores, *_PANELS.values()]
     rows = -(-len(titles) // 3)
     figure = Figure(figsize=(11, 3 * rows), layout="constrained")
     for index, title in enumerate(titles, 1):
@@ -53,12 +54,15 @@ def _curves_of(run: Path) -> dict[str, tuple[Any, Any]]:
     if not logs:
         raise DistampError(f"{run} has no lines in {METRICS}; name a run directory that has logged a step")
     epochs, steps = (np.array([0] + [log[key] for log in logs]) for key in ("epoch", "step"))
-    titles = {"loss": "training loss", **_PANELS}
+    own = {key for log in logs for key in log} - {"step", "epoch", "skipped_steps"}
+    titles = {**{key: f"training {key}" for key in own}, **_PANELS}
     curves = {title: (epochs[1:], np.array([log.get(key) for log in logs], float)) for key, title in titles.items()}
     evaluations = [record for record in records if "eval" in record]
     at = np.array([record["step"] for record in evaluations])
     beyond = np.maximum(at - steps[-1], 0) * (epochs[-1] - epochs[-2]) / max(steps[-1] - steps[-2], 1)
-    for name in {name for record in evaluations for name in record["eval"]} - {"examples"}:
+    for name in {
+        name for record in evaluations for name, value in record["eval"].items() if not isinstance(value, list)
+    } - {"examples"}:
         values = np.array([record["eval"].get(name) for record in evaluations], float)
         curves[f"test {name}"] = (np.interp(at, steps, epochs) + beyond, values)
     return curves

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from distamp.cluster.devices import Seat
 from distamp.errors import DistampError
+from distamp.internals.allreduce import named_sum
 
 HOST = "/CPU:0"
 
@@ -47,7 +48,7 @@ class Cluster:
         """The sum over ranks, as an op for a graph. Ranks pair their ops by `name`."""
         if self.size == 1:
             return tensor
-        return hvd.mpi_ops._allreduce(tensor, name=name, op=hvd.Sum, ignore_name_scope=True)
+        return named_sum(tensor, name)
 
     def sum(self, values: npt.ArrayLike) -> npt.NDArray[np.float64]:
         """The sum over ranks, on the host and in float64."""

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from types import FrameType
+from typing import Any
 
 import psutil
 
@@ -17,11 +18,17 @@ class Interruptions:
         age = time.time() - psutil.Process().create_time()
         self._deadline = time.monotonic() - age + ((time_limit and time_limit.seconds) or math.inf)
         self._signal: tuple[str, float] | None = None
+        self._handlers: dict[signal.Signals, Any] = {}
         self.catch(signal.SIGUSR1)  # a scheduler's warning may come at any time, and would otherwise kill
 
     def catch(self, *signals: signal.Signals) -> None:
         for number in signals:
-            signal.signal(number, self._note)
+            self._handlers.setdefault(number, signal.signal(number, self._note))
+
+    def release(self) -> None:
+        """Gives the signals back to whoever had them."""
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
 
     @property
     def reason(self) -> str | None:

@@ -10,16 +10,18 @@ from distamp.cluster.collectives import Cluster, as_bytes
 from distamp.errors import DistampError
 
 
-def require_same(cluster: Cluster, what: str, value: object, mend: str = "give all ranks the same") -> None:
+def require_same(cluster: Cluster, what: str, value: object, fix: str = "give all ranks the same") -> None:
     """Refuses a job whose ranks disagree about `value`, which they compare by its repr."""
     checksums = cluster.gather(zlib.crc32(repr(value).encode()))
     for rank, checksum in enumerate(checksums):
         if checksum != checksums[0]:
-            raise DistampError(f"rank {rank} has another {what} than rank 0; {mend}")
+            raise DistampError(f"rank {rank} has another {what} than rank 0; {fix}")
 
 
 def make_equal(cluster: Cluster, variables: Sequence[keras.Variable]) -> None:
     """Gives every rank the values of rank 0. Only those that differ are sent."""
+    if cluster.size == 1:
+        return
     require_same(cluster, "model or optimizer", [tuple(variable.shape) for variable in variables])
     for variable, _ in _differing(cluster, variables):
         variable.assign(cluster.broadcast(np.asarray(variable.numpy())))
@@ -39,6 +41,6 @@ def _differing(cluster: Cluster, variables: Sequence[keras.Variable]) -> list[tu
     """Each variable that is not the same everywhere, with the first rank on which it departs from rank 0."""
     if cluster.size == 1 or not variables:
         return []
-    checksums = np.array(cluster.gather([zlib.crc32(as_bytes(v.numpy()).data) for v in variables]))
+    checksums = np.array(cluster.gather([zlib.crc32(as_bytes(np.asarray(v.numpy())).data) for v in variables]))
     departs = checksums != checksums[0]
     return [(variables[i], int(departs[:, i].argmax())) for i in np.flatnonzero(departs.any(axis=0)).tolist()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import socket
 import sys
@@ -19,12 +20,33 @@ PATIENCE = 3600  # seconds, at least, for work that cannot report progress: comp
 _YIELD_SECONDS = 3  # a rank that knows less than another lets that one report first
 _REPORT_SECONDS = 30  # for a rank that has failed to give its own, better, reason
 _RECOVERY_SECONDS = 120  # Gloo may take its own timeout to notice that a worker is gone
-_WORKING, _PATIENT, _DONE, _FAILED = range(4)
+_WORKING, _PATIENT, _LOADING, _DONE, _FAILED = range(5)
+_PATIENCE_OF = {_PATIENT: PATIENCE, _LOADING: math.inf}  # indexing a data set may take any time
+_running: list["Watchdog"] = []
 
 
 class _Status(NamedTuple):
     arrivals: int
     state: int
+
+
+def arrive() -> None:
+    """Call it on every rank just before each wait for the others."""
+    for watchdog in _running:
+        watchdog.arrivals += 1
+
+
+@contextlib.contextmanager
+def patiently() -> Iterator[None]:
+    """For work that cannot report progress. One rank may do it alone, as when its batch has a new shape."""
+    states = [(watchdog, watchdog.state) for watchdog in _running]
+    for watchdog, state in states:
+        watchdog.state = max(state, _PATIENT)
+    try:
+        yield
+    finally:
+        for watchdog, state in states:
+            watchdog.state = state
 
 
 class Watchdog:
@@ -38,21 +60,22 @@ class Watchdog:
         self._timeout = timeout
         self._interval = min(timeout / 20, 1.0)
         self._hosts, self._pids = zip(*cluster.gather([socket.gethostname(), os.getpid()]), strict=True)
-        self._arrivals = 0
-        self._state = _PATIENT
-        self._statuses = [_Status(0, _PATIENT)] * cluster.size
+        self.arrivals = 0
+        self.state = _LOADING
+        self._statuses = [_Status(0, _LOADING)] * cluster.size
         self._beats = 0
-        self._compiled: set[str] = set()
         self._leaving, self._left = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
 
     def __enter__(self) -> Self:
+        _running.append(self)
         self._heart.start()
         threading.Thread(target=self._judge, name="watchdog", daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._state = _DONE if kind is None else _FAILED
+        _running.remove(self)
+        self.state = _DONE if kind is None else _FAILED
         self._leaving.set()
         self._heart.join(None if kind is None else _YIELD_SECONDS)
         self._left.set()
@@ -60,37 +83,16 @@ class Watchdog:
             self._end_frozen_neighbours()
 
     def expect_progress(self) -> None:
-        """Ends the patience that it starts with, for building and loading."""
-        self._state = _WORKING
+        """Ends the patience that it starts with, for loading and building."""
+        self.state = _WORKING
 
-    def expect_compiling(self) -> None:
-        self._compiled.clear()
-
-    def arrive(self) -> None:
-        """Call it on every rank just before each wait for the others."""
-        self._arrivals += 1
-
-    def doing(self, work: str) -> contextlib.AbstractContextManager[None]:
-        """For work that is repeated, and that compiles the first time."""
-        if work in self._compiled:
-            self.arrive()
-            return contextlib.nullcontext()
-        self._compiled.add(work)
-        return self.patiently()
-
-    @contextlib.contextmanager
-    def patiently(self) -> Iterator[None]:
-        self.arrive()
-        state, self._state = self._state, _PATIENT
-        try:
-            yield
-        finally:
-            self._state = state
+    def allow_slow_work(self) -> None:
+        self.state = _PATIENT
 
     def _beat(self) -> None:
         while True:
             try:
-                statuses = self._cluster.heartbeat([self._arrivals, self._state])
+                statuses = self._cluster.heartbeat([self.arrivals, self.state])
             except Exception:  # a rank is gone, which the main thread learns in the same way
                 return
             self._statuses = [_Status(*status) for status in statuses]
@@ -111,9 +113,10 @@ class Watchdog:
             states = {status.state for status in statuses}
             if _FAILED in states and silence < _REPORT_SECONDS:
                 continue
+            patience = max(self._timeout, *(_PATIENCE_OF.get(state, 0) for state in states))
             if silence >= self._timeout:
                 self._report_frozen()
-            elif standstill >= max(self._timeout, PATIENCE * (_PATIENT in states)) and silence < self._timeout / 2:
+            elif standstill >= patience and silence < self._timeout / 2:
                 self._report_stuck(statuses)
 
     def _report_frozen(self) -> None:

@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
         raise DistampError(f"{message}; see --help")  # so that one rank reports it, not all
 
 
-def parse_command_line(default_config: Path) -> Command:
+def parse_command_line(default_config: Path, kind: type[Config] = Config) -> Command:
     parser = _Parser(description="Trains a model on one rank, or on many under horovodrun, mpirun or srun.")
     parser.add_argument(
         "words",
@@ -46,7 +46,7 @@ def parse_command_line(default_config: Path) -> Command:
     words = arguments.words
     names_a_file = words and ("=" not in words[0] or Path(words[0]).is_file())
     path = Path(words.pop(0)) if names_a_file else default_config
-    config = load_config(path, words)
+    config = load_config(path, words, kind)
     if arguments.eval_only and config.run_dir is None:
         parser.error("--eval-only needs a run: pass its config.yaml, or run_dir=")
     if config.run_dir is None:  # a job script names the run that its restarts go on with

@@ -54,7 +54,7 @@ class UnknownKey(ValueError):
 
 
 class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
+    model_config = pydantic.ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
 
     @classmethod
     def known_keys(cls) -> set[str]:

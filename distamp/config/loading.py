@@ -11,6 +11,7 @@ from distamp.config import yaml_dialect
 from distamp.config.fields import UnknownKey
 from distamp.config.schema import CHOICES, Config
 from distamp.errors import DistampError, suggest
+from distamp.run_directory import is_in_its_run
 
 MAX_BASES = 20
 COMMAND_LINE = "command line"
@@ -21,16 +22,24 @@ class Layer(NamedTuple):
     values: dict[str, Any]
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return validate([*_read_with_bases(Path(path)), _read_overrides(overrides)])
+def load_config(path: str | Path, overrides: Sequence[str] = (), kind: type[Config] | None = Config) -> Config:
+    """With no `kind`, the file is a run's own, and the keys that its train.py has added are left out."""
+    layers = _read_with_bases(Path(path))
+    if kind is None:
+        layers = [
+            Layer(origin, {k: v for k, v in values.items() if k in Config.known_keys()}) for origin, values in layers
+        ]
+    if is_in_its_run(Path(path)):  # which may have been moved or copied since
+        layers[-1].values["run_dir"] = str(Path(path).parent)
+    return validate([*layers, _read_overrides(overrides)], kind or Config)
 
 
-def validate(layers: list[Layer]) -> Config:
+def validate(layers: list[Layer], kind: type[Config] = Config) -> Config:
     values: dict[str, Any] = {}
     for layer in layers:
         values = _merge(_without_outdated_keys(values, layer.values), layer.values)
     try:
-        return Config.model_validate(values)
+        return kind.model_validate(values)
     except pydantic.ValidationError as error:
         raise DistampError(_describe(error, layers)) from None
 
@@ -48,9 +57,12 @@ def _read_with_bases(path: Path) -> list[Layer]:
             raise DistampError(f"{path}: should hold `key: value` lines, such as `seed: 0`")
         base = values.pop("base", None)
         # A section whose keys are all commented out says nothing.
-        layers.insert(
-            0, Layer(str(path), {k: v for k, v in values.items() if v is not None or k in ("run_dir", "init_from")})
-        )
+        is_set = {
+            k: v
+            for k, v in values.items()
+            if v is not None or k in ("run_dir", "init_from") or k not in Config.known_keys()
+        }
+        layers.insert(0, Layer(str(path), is_set))
         if base is None:
             return layers
         path, named_by = path.parent / Path(str(base)).expanduser(), f"{path}: base: "
@@ -117,7 +129,8 @@ def _describe(failure: pydantic.ValidationError, layers: list[Layer]) -> str:
             hint = suggest(str(error["input"]), re.findall(r"'(\w+)'", error["ctx"]["expected"]))
             problem += f"; {hint}" if hint.endswith("?") else ""
     # The topmost layer that reaches furthest along the path is the one that set the value.
-    origin = max(reversed(layers), key=lambda layer: (_reach(layer.values, path), bool(layer.values))).origin
+    given = [layer for layer in layers if layer.values] or layers[:1]
+    origin = max(reversed(given), key=lambda layer: _reach(layer.values, path)).origin
     return f"{origin}: {'.'.join(map(str, path))} {problem}"
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import pydantic
+
 from distamp.config.schema import Config
 
 # These say where, how fast and how closely watched a run goes, not what it learns. The data is compared by content.
@@ -12,6 +14,11 @@ MAY_CHANGE = (
     "data.path",
     "data.test_path",
     "data.mirror",
+    "data.train_folder",
+    "data.test_folder",
+    "data.train_files",
+    "data.test_files",
+    "data.pixel_max",
     "model.weights",
     "batch.per_rank",
     "batch.accumulate",
@@ -29,11 +36,20 @@ MAY_CHANGE = (
 )
 
 
-def recipe_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def recipe_changes(saved: dict[str, Any], now: Config) -> list[str]:
     """A phrase for each key that differs and must not."""
     # Through the schema, which gives keys that are newer than the saved config their defaults.
-    saved = Config.model_validate(saved).model_dump(by_alias=True)
-    return list(_changes(saved, now, ""))
+    known = {key: value for key, value in saved.items() if key in now.known_keys()}
+    try:
+        saved = saved | type(now).model_validate(known).as_values()
+    except pydantic.ValidationError:  # a fork has changed its own keys
+        saved = saved | stored_config(saved).as_values()
+    return list(_changes(saved, now.as_values(), ""))
+
+
+def stored_config(values: dict[str, Any]) -> Config:
+    """A run's config, less the keys that only its own train.py knows."""
+    return Config.model_validate({key: value for key, value in values.items() if key in Config.known_keys()})
 
 
 def _changes(saved: Any, now: Any, path: str) -> Iterator[str]:

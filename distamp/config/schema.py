@@ -1,11 +1,13 @@
 """Every key of a config, with its type and default. docs/config.md describes them."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from distamp.config.fields import (
+    IMPORT_PATH,
     BelowOne,
     Choice,
     Count,
@@ -33,6 +35,12 @@ def _default(value: object) -> Any:
 
 class Classification(Named):
     label_smoothing: BelowOne = 0.0
+    ignore_label: int | None = None
+    class_weights: list[Number] | None = None
+
+
+class Regression(Named):
+    loss: Literal["squared", "absolute", "huber"] = "squared"
 
 
 Channels = Annotated[list[Finite], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
@@ -296,8 +304,36 @@ class Precision(Section):
     report: bool = False
 
 
+class Metric(Imported):
+    head: str | int | None = None  # of a model with several outputs
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def _is_a_path(cls, name: str) -> str:
+        if not IMPORT_PATH.fullmatch(name):
+            raise ValueError('should be an import path, such as "keras.metrics:AUC"')
+        return name
+
+
 class Eval(Section):
     every: Interval = _default("1 epochs")
+    metrics: dict[str, Metric] = {}
+    best: Text | None = None
+    patience: Count | None = None
+
+    @pydantic.field_validator("metrics")
+    @classmethod
+    def _leaves_our_names(cls, metrics: dict[str, Metric]) -> dict[str, Metric]:
+        if taken := metrics.keys() & {"loss", "examples"}:
+            raise ValueError(f"cannot have one named {min(taken)}; choose another name")
+        return metrics
+
+    @pydantic.field_validator("best")
+    @classmethod
+    def _has_a_direction(cls, best: str | None) -> str | None:
+        if best and not re.fullmatch(r"(max|min) \S+", best):
+            raise ValueError('should be max or min and the name of a score, such as "max auc"')
+        return best
 
 
 class Log(Section):
@@ -320,7 +356,7 @@ class Profiler(Named):
 
 
 CHOICES = {
-    "task": Choice({"classification": Classification, "language_model": Classification}),
+    "task": Choice({"classification": Classification, "language_model": Classification, "regression": Regression}),
     "data": Choice(
         {
             "npz": Npz,
@@ -360,6 +396,8 @@ HOOKS = Choice({"gradient_range": Named, "profiler": Profiler}, has_default=Fals
 
 
 class Config(Section):
+    """A fork adds keys of its own in a subclass."""
+
     run_dir: Text | None = None
     init_from: Text | None = None
     seed: Whole = 0
@@ -376,6 +414,10 @@ class Config(Section):
     log: Log = _default({})
     cluster: Cluster = _default({})
     hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(HOOKS)]] = []
+
+    def as_values(self) -> dict[str, Any]:
+        """As a file would have it."""
+        return self.model_dump(mode="json", by_alias=True)
 
     @pydantic.field_validator("model")
     @classmethod

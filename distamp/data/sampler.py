@@ -7,6 +7,7 @@ always full, every example counts once an epoch, and the rank count changes noth
 import functools
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,24 +15,33 @@ from distamp.data.source import Array
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One rank's part of the stream."""
 
     rank: int
     ranks: int
-    batch_size: int
+    per_rank: int
+    accumulate: int = 1
+
+    @property
+    def batch_size(self) -> int:
+        return self.per_rank * self.accumulate
 
     def positions(self, first_batch: int, batches: int) -> Array:
-        """A row for each of this rank's micro-batches."""
-        turns = np.arange(first_batch, first_batch + batches, dtype=np.int64) * self.ranks + self.rank
-        return turns[:, np.newaxis] * self.batch_size + np.arange(self.batch_size)
+        """A row for each of this rank's batches. The ranks take turns by the micro-batch."""
+        micro_batches = np.arange(batches * self.accumulate, dtype=np.int64) + first_batch * self.accumulate
+        turns = micro_batches * self.ranks + self.rank
+        return (turns[:, np.newaxis] * self.per_rank + np.arange(self.per_rank)).reshape(batches, -1)
+
+    def owns(self, position: Any) -> Any:
+        return position // self.per_rank % self.ranks == self.rank
 
 
 class Sampler:
     """With a `block` above 1, runs of that many neighbours stay together, and so are read without a seek."""
 
     def __init__(self, examples: int, seed: int, block: int = 1) -> None:
-        self._examples, self._seed, self._block = examples, seed, min(block, examples)
+        self._examples, self.seed, self._block = examples, seed, min(block, examples)
         # Two, since readers that work ahead are in different epochs for a moment.
         self._permutation = functools.lru_cache(maxsize=2)(self._shuffle)
         self._shuffling = threading.Lock()
@@ -47,10 +57,10 @@ class Sampler:
 
     def seeds(self, positions: Array) -> Array:
         """64 random bits for each position."""
-        return _scramble(positions.astype(np.uint64) + _scramble(np.array([self._seed + 1], np.uint64)))
+        return _scramble(positions.astype(np.uint64) + _scramble(np.array([self.seed + 1], np.uint64)))
 
     def _shuffle(self, epoch: int) -> Array:
-        random = np.random.RandomState([self._seed, epoch])  # NumPy promises never to change this class's streams
+        random = np.random.RandomState([self.seed, epoch])  # NumPy promises never to change this class's streams
         dtype = np.min_scalar_type(self._examples + 2 * self._block)
         order = np.arange(0, self._examples, self._block, dtype=dtype)
         random.shuffle(order)

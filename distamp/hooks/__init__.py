@@ -1,18 +1,18 @@
-"""A hook is any object with some of the methods in `training.run.EVENTS`."""
+"""A hook is any object with some of the methods in `run.loop.EVENTS`."""
 
 from collections.abc import Sequence
 
 from distamp.config.fields import Named
 from distamp.config.imports import construct
 from distamp.errors import DistampError
-from distamp.hooks.console import Console, print_evaluation
+from distamp.hooks.console import Console
 from distamp.hooks.gradient_range import GradientRange
 from distamp.hooks.profiler import Profiler
 from distamp.hooks.results import Results
 from distamp.hooks.tensorboard import TensorBoard
-from distamp.training.run import EVENTS
+from distamp.run.loop import EVENTS
 
-__all__ = ["Console", "Results", "TensorBoard", "build_hooks", "print_evaluation"]
+__all__ = ["Console", "Results", "TensorBoard", "build_hooks"]
 
 BUILT_INS = {"gradient_range": GradientRange, "profiler": Profiler}
 

@@ -8,15 +8,15 @@ from typing import Any
 from rich import progress
 
 from distamp.cluster import launcher
-from distamp.precision.modes import Precision
-from distamp.run_directory import CONFIG, to_json
-from distamp.training.run import Run
-from distamp.training.usage import describe_usage
+from distamp.data import describe_data
+from distamp.run.logbook import STANDARD_LOGS
+from distamp.run.run import Run
+from distamp.run.usage import describe_usage
+from distamp.run_directory import CONFIG
 
 
 class Console:
-    def __init__(self, precision: Precision, *, xla: bool) -> None:
-        self._precision, self._xla = precision, xla
+    def __init__(self) -> None:
         self._limits_told: set[str] = set()
         self._has_told_precision = False
         # mpirun gives its ranks a terminal too, but tags and mixes what they write to it.
@@ -27,13 +27,12 @@ class Console:
         )
 
     def on_start(self, run: Run) -> None:
-        devices = ("GPUs" if run.cluster.on_gpu else "CPUs") + " with XLA" * self._xla
-        _say(
-            f"{run.plan}\n"
-            f"model          {run.model.name}, {run.model.count_params():,} parameters\n"
-            f"running in     {self._precision}, on {devices}\n"
-            f"run directory  {run.directory}"
-        )
+        devices = "GPUs" if run.cluster.on_gpu else "CPUs"
+        if any(step.xla for step in run.train_steps):
+            devices += " with XLA"
+        lines = [str(run.plan), *describe_data(run.data)]
+        lines += [f"{name:<14} {model.name}, {model.count_params():,} parameters" for name, model in run.models.items()]
+        _say("\n".join([*lines, f"running in     {run.precision}, on {devices}", f"run directory  {run.directory}"]))
         if self._bar:
             self._task = self._bar.add_task("", total=run.plan.steps, completed=run.step)
             self._bar.start()
@@ -42,27 +41,36 @@ class Console:
         if not self._has_told_precision:
             self._has_told_precision = True
             _say(
-                "\n".join(run.report.lines())
-                if run.report
-                else "half precision not measured: an eager step has no graph"
+                "\n".join(run.precision_report.lines())
+                if run.precision_report
+                else "half precision not measured: there is no compiled step"
             )
         if self._bar:
             self._bar.update(self._task, completed=run.step)
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
-        line = "step {step}/{steps}  epoch {epoch:.2f}  loss {loss:.4f}  lr {lr:.3g}"
+        own = "".join(f"  {name} {value:.4f}" for name, value in record.items() if name not in STANDARD_LOGS)
+        line = "step {step}/{steps}  epoch {epoch:.2f}  loss {loss:.4f}{own}  lr {lr:.3g}"
         line += "  {examples_per_second:,.0f} examples/s"
         if record["loss_scale"] != 1 or record["skipped_steps"]:
             line += "  loss scale {loss_scale:g}  skipped {skipped_steps}"
         left = round((run.plan.steps - run.step) * run.plan.global_batch / record["examples_per_second"])
-        _say(line.format(steps=run.plan.steps, **record) + f"  {datetime.timedelta(seconds=left)} left")
+        _say(
+            line.format_map({**record, "steps": run.plan.steps, "own": own})
+            + f"  {datetime.timedelta(seconds=left)} left"
+        )
         if run.usage and run.usage["limit"] not in self._limits_told and run.step < run.plan.steps:
             self._limits_told.add(run.usage["limit"])
             _say(describe_usage(run.usage))
 
     def on_eval(self, run: Run, record: dict[str, Any]) -> None:
-        scores = "  ".join(f"{name} {value:.4f}" for name, value in record["eval"].items() if name != "examples")
-        _say(f"eval at step {run.step}: {scores}  on {record['eval']['examples']} examples")
+        numbers = {name: value for name, value in record["eval"].items() if not isinstance(value, list)}
+        examples = f"  on {numbers.pop('examples')} examples" if "examples" in numbers else ""
+        _say(
+            f"eval at step {run.step}: "
+            + "  ".join(f"{name} {value:.4f}" for name, value in numbers.items())
+            + examples
+        )
 
     def on_stop(self, run: Run, record: dict[str, Any]) -> None:
         _say(
@@ -71,6 +79,8 @@ class Console:
         )
 
     def on_end(self, run: Run, record: dict[str, Any]) -> None:
+        if run.progress.finished_early:
+            _say(f"ended at step {run.step} of {run.plan.steps}, {run.progress.finished_early}")
         if record["usage"]:
             _say(describe_usage(record["usage"]))
         _say(f"finished at {record['examples_per_second']:,.0f} examples/s; the results are in {run.directory}")
@@ -78,12 +88,6 @@ class Console:
     def on_exit(self, run: Run) -> None:
         if self._bar:
             self._bar.stop()
-
-
-def print_evaluation(run: Run, scores: dict[str, float] | None) -> None:
-    """As the line that metrics.jsonl would have."""
-    if run.cluster.rank == 0:
-        _say(to_json({"step": run.step, "eval": scores}).strip())
 
 
 def _say(text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distamp import run_directory as files
-from distamp.training.run import Run
+from distamp.run.run import Run
 
 # Bin e counts the magnitudes from 2**e up to 2**(e + 1). The outer two also take all beyond them.
 LOWEST, HIGHEST = -60, 20

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from distamp.run.run import Run
 from distamp.run_directory import TENSORBOARD, TIMELINE
-from distamp.training.run import Run
 
 
 class Profiler:

@@ -1,31 +1,26 @@
 """Writes the run directory as the run goes."""
 
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 from distamp import run_directory as files
 from distamp.config import yaml_dialect
-from distamp.data import DataSet
 from distamp.errors import DistampError
-from distamp.training import checkpoint_files
-from distamp.training.evaluation import averaged_weights
-from distamp.training.run import Run
+from distamp.internals.layers import weights_file
+from distamp.run.evaluation import averaged_weights
+from distamp.run.run import Run
 
 
 class Results:
-    def __init__(self, precision: str, data: DataSet) -> None:
-        self._precision, self._data = precision, data
-
     def on_start(self, run: Run) -> None:
         directory = run.directory
-        if run.step < run.plan.steps:
-            (directory / files.SUMMARY).unlink(missing_ok=True)
-        (directory / files.STOPPED).unlink(missing_ok=True)
-        checkpoint_files.set_aside_after(directory / files.CHECKPOINTS, run.progress.examples)
+        if not run.is_over and (directory / files.SUMMARY).exists():  # a finished run goes on for longer
+            for path in [directory / f"{name}{files.WEIGHTS}" for name in run.models]:
+                if path.exists():
+                    path.rename(path.with_name(f"step-{run.step}-{path.name}"))
+            (directory / files.SUMMARY).unlink()
         files.write_config(directory, yaml_dialect.dump(run.progress.config | {"run_dir": str(directory)}))
-        files.write_text(directory / files.INPUTS, files.to_json(self._data.describe(), 2))
+        files.write_text(directory / files.INPUTS, files.to_json(run.data.describe(), 2))
         files.keep_records(directory / files.METRICS, lambda record: _is_past(record, run))
 
     def on_log(self, run: Run, record: dict[str, Any]) -> None:
@@ -34,26 +29,27 @@ class Results:
     on_eval = on_log
 
     def on_stop(self, run: Run, record: dict[str, Any]) -> None:
-        files.write_text(run.directory / files.STOPPED, files.to_json(record, 2))
-        if marker := os.environ.get("DISTAMP_STOP_FILE"):  # for a job script, which does not know the run directory
-            with files.writing(Path(marker)):
-                Path(marker).write_text(record["reason"])
+        files.note_stop(run.directory, record)
 
     def on_end(self, run: Run, record: dict[str, Any]) -> None:
-        if (run.directory / files.SUMMARY).exists():
-            return  # it had finished before
-        with averaged_weights(run.optimizer.inner_optimizer), files.atomically(run.directory / files.WEIGHTS) as path:
-            run.model.save_weights(path)
-        if not math.isfinite(record["eval"]["loss"]):
+        had_finished = (run.directory / files.SUMMARY).exists()
+        with averaged_weights(run.optimizers):
+            for name, model in run.trained_models.items():
+                path = run.directory / f"{name}{files.WEIGHTS}"
+                if not (had_finished and path.exists()):
+                    with files.atomically(path) as scratch:
+                        scratch.write_bytes(weights_file(model))
+        if not math.isfinite(record["eval"].get("loss", 0)):
             raise DistampError(
                 "the final evaluation's loss is NaN or inf; look for NaN in the test data, or lower the "
-                f"learning rate. The weights are in {run.directory / files.WEIGHTS}"
+                f"learning rate. The weights are in {run.directory}"
             )
-        # Last, so that its presence means a finished run.
-        files.write_text(run.directory / files.SUMMARY, files.to_json({**record, "precision": self._precision}, 2))
+        if not had_finished:  # last, so that its presence means a finished run
+            summary = {**record, "precision": run.precision.mode}
+            files.write_text(run.directory / files.SUMMARY, files.to_json(summary, 2))
 
 
 def _is_past(record: dict[str, Any], run: Run) -> bool:
     """False for a line that the resumed run will write again."""
     is_due_again = ("eval" if "eval" in record else "log") in run.progress.due
-    return record["step"] < run.step + (not is_due_again)
+    return bool(record["step"] < run.step or (record["step"] == run.step and not is_due_again))

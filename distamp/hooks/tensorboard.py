@@ -7,7 +7,7 @@ from tensorflow.core.util.event_pb2 import Event, SessionLog
 
 from distamp import run_directory as files
 from distamp.data.sources.record_format import framed
-from distamp.training.run import Run
+from distamp.run.run import Run
 
 
 class TensorBoard:

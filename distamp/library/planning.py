@@ -1,10 +1,12 @@
 """`distamp.plan` and `distamp.schedule`: the template's rescaling, from arguments instead of a config."""
 
+import dataclasses
 from typing import Any
 
-import distamp
+from distamp.cluster.launch import init
 from distamp.config.loading import Layer, validate
 from distamp.scaling import Plan, make_plan
+from distamp.step import context
 
 
 def plan(
@@ -15,14 +17,14 @@ def plan(
     reference_batch: int = 64,
     duration: str = "5 epochs",
     warmup: str = "5%",
-    scaling: str = "linear",
+    scaling: str = "auto",
     accumulate: int = 1,
     global_batch: int | None = None,
     ranks: int | None = None,
 ) -> Plan:
     """Rescales a recipe that was written for `reference_batch` to this job, or to one of `ranks` ranks.
 
-    `scaling` is "linear" (for SGD), "sqrt" (for Adam and its kin) or "none".
+    `scaling` is "linear", "sqrt", "none", or "auto": linear for SGD, and the root for the adaptive optimizers.
     """
     config = _validated(
         "distamp.plan",
@@ -37,20 +39,15 @@ def plan(
         train={"duration": duration},
         schedule={"warmup": warmup},
     )
-    ranks = ranks or distamp.init().size
-    return make_plan(
-        config.batch,
-        config.optimizer,
-        config.train.duration,
-        config.schedule.warmup,
-        ranks=ranks,
-        examples=examples,
-    )
+    made = dataclasses.replace(make_plan(config, ranks=ranks or init().size, examples=examples), scaling=scaling)
+    if not context.active.config:  # so that an optimizer with this rate gets the plan's accumulation too
+        context.active.plan = made
+    return made
 
 
 def schedule(plan: Plan, name: str = "cosine", **options: Any) -> Any:
     """The plan's warm-up and then the named decay, to give a Keras optimizer as its learning rate."""
-    from distamp.optim.schedules import build_schedule  # `plan` alone needs no TensorFlow
+    from distamp.step.schedules import build_schedule  # `plan` alone needs no TensorFlow
 
     return build_schedule(_validated("distamp.schedule", schedule={"name": name, **options}).schedule, plan)
 

@@ -3,21 +3,29 @@
 import math
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from distamp.cluster import replicas
-from distamp.cluster.collectives import HOST, Cluster
+from distamp.cluster.collectives import HOST
 from distamp.cluster.launch import init
+from distamp.data.padding import padded_to_size, varies, with_padding_weights
 from distamp.data.pipeline import prefetched
+from distamp.data.sampler import Sampler
+from distamp.data.source import Array, as_batch
+from distamp.data.user_pipeline import UserPipeline
 from distamp.errors import DistampError
+from distamp.internals.datasets import stages_of
+from distamp.internals.randomness import global_seed
+from distamp.structure import leaves, map_leaves
 
-SHUFFLE_BUFFER = 10_000  # for a Dataset; arrays are shuffled whole
 _EXAMPLES_COMPARED = 256
-_shards: weakref.WeakSet[tf.data.Dataset] = weakref.WeakSet()
+_MOST_INPUTS = 32  # a longer list of arrays is one of examples
+_plain = tf.autograph.experimental.do_not_convert
+_shards: weakref.WeakKeyDictionary[tf.data.Dataset, "Epochs"] = weakref.WeakKeyDictionary()
 
 
 def shard(
@@ -27,6 +35,7 @@ def shard(
     shuffle: bool = True,
     seed: int = 0,
     transform: Callable[..., Any] | None = None,
+    lengths: Sequence[int] = (),
 ) -> tf.data.Dataset:
     """This rank's batches for one epoch, prefetched to its device. Call it on every rank.
 
@@ -37,79 +46,141 @@ def shard(
         dataset: a finite Dataset of single examples, in the same order on all ranks; or arrays, as (x, y).
         batch_size: the examples in one rank's batch.
         transform: applied to each example of this rank alone, such as decoding and augmentation.
+        lengths: that sequences are padded to, in place of the usual ones.
     """
     if not (isinstance(batch_size, int | np.integer) and batch_size >= 1):
         raise DistampError(f"batch_size should be a whole number from 1, not {batch_size!r}")
-    cluster = init()
     with tf.device(HOST):
-        if isinstance(dataset, tf.data.Dataset):
-            examples, buffer, fetch = dataset, SHUFFLE_BUFFER, None
-            count = _count(dataset)
-            _require_same_order(cluster, count, dataset.take(_EXAMPLES_COMPARED))
-        else:
-            arrays = tf.nest.map_structure(tf.constant, tuple(dataset) if isinstance(dataset, list) else dataset)
-            count = buffer = _common_length(arrays)
-            # Indices are shuffled and batched, and then a whole batch is fetched at once.
-            examples = tf.data.Dataset.range(count)
-            fetch = _fetcher(arrays)
-            _require_same_order(cluster, count, examples.take(_EXAMPLES_COMPARED).map(fetch))
-        if count < cluster.size:
-            raise DistampError(f"{count} examples cannot be split over {cluster.size} ranks")
-
-        mine = examples.shard(cluster.size, cluster.rank)
-        if shuffle:
-            mine = mine.shuffle(buffer, seed=seed * cluster.size + cluster.rank)
-        if transform:
-            mine = (mine.map(fetch) if fetch else mine).map(transform, num_parallel_calls=cluster.threads)
-        batches = _batch_evenly(mine, count, batch_size, cluster)
-        if fetch and not transform:
-            batches = batches.map(fetch)
-    batches = prefetched(batches, cluster.device)
-    _shards.add(batches)
+        epochs = Epochs(_as_dataset(dataset), int(batch_size), shuffle, seed, transform, lengths)
+        batches = prefetched(epochs.batches(), init().device)
+    _shards[batches] = epochs
     return batches
 
 
-def is_shard(data: object) -> bool:
-    return isinstance(data, tf.data.Dataset) and (data in _shards or any(map(is_shard, data._inputs())))
+def epochs_of(data: object) -> "Epochs | None":
+    """If the data is a shard, or is made from one."""
+    stages = stages_of(data) if isinstance(data, tf.data.Dataset) else []
+    return next((_shards[stage] for stage in stages if stage in _shards), None)
 
 
-def _batch_evenly(mine: tf.data.Dataset, count: int, batch_size: int, cluster: Cluster) -> tf.data.Dataset:
-    fewest, ranks_with_one_more = divmod(count, cluster.size)
-    steps = math.ceil(fewest / batch_size)
-    batches = mine.batch(batch_size)
-    if cluster.rank < ranks_with_one_more and fewest % batch_size == 0:
-        # A batch of its own for the extra example would be a step that other ranks do not take.
-        batches = batches.rebatch([batch_size] * (steps - 1) + [batch_size + 1])
-    return batches.apply(tf.data.experimental.assert_cardinality(steps))
+class Epochs:
+    """Each pass over its batches is the next epoch."""
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        transform: Callable[..., Any] | None,
+        lengths: Sequence[int],
+    ) -> None:
+        self._cluster = cluster = init()
+        self.source = UserPipeline(dataset, transform)
+        self.batch_size, self.count, self._lengths = batch_size, len(self.source), lengths
+        self._seed, self._key, self._is_shuffled = seed, (seed, global_seed()), shuffle or self.source.was_shuffled
+        if self.count < cluster.size:
+            raise DistampError(f"{self.count} examples cannot be split over {cluster.size} ranks")
+        self.fingerprint = f"{self.count} examples, checksum {self._checksum():08x}"
+        fix = "give distamp.shard all the data, unshuffled, and leave random changes to its transform="
+        replicas.require_same(cluster, "data set or order of examples", self.fingerprint, fix)
+        self.steps = math.ceil(self.count // cluster.size / batch_size)
+        self.next_epoch = 0
+        # Only if all ranks are known to be in the same epoch may they trade examples between epochs.
+        self.is_in_step = False
+        self.has_padding_weights = False
+
+    def batches(self) -> tf.data.Dataset:
+        def start(_: tf.Tensor) -> list[tf.Tensor]:
+            epoch, order = tf.numpy_function(self._start_epoch, [], [tf.int64, tf.int64])
+            return [tf.ensure_shape(epoch, []), tf.ensure_shape(order, [None])]
+
+        source = self.source
+        self._buffer = source.shuffle_buffer(self._cluster.size) if self._is_shuffled and not source.gather else 1
+        assert source.specs is not None  # which must be known before a map is traced
+        epochs = tf.data.Dataset.range(1).map(_plain(start)).flat_map(_plain(self._epoch))
+        return epochs.apply(tf.data.experimental.assert_cardinality(self.steps))
+
+    def name_bad_example(self) -> str | None:
+        if not self.source.is_plain:
+            return None
+        for array in tf.nest.flatten(self.source.gather(tf.range(self.count))):
+            if array.dtype.is_floating and not (finite := np.isfinite(array).reshape(self.count, -1).all(axis=1)).all():
+                return f"example {finite.argmin()}"
+        return None
+
+    def _start_epoch(self) -> tuple[np.int64, Array]:
+        """For arrays, also the indices of this rank's examples."""
+        epoch, rank, ranks = self.next_epoch, self._cluster.rank, self._cluster.size
+        self.next_epoch += 1
+        mine = np.arange(rank, self.count if self.source.gather else 0, ranks)
+        if self._is_shuffled and self.source.gather and self.is_in_step:
+            mine = Sampler(self.count, self._seed).indices(epoch * self.count + mine)
+        elif self._is_shuffled and self.source.gather:
+            mine = mine[Sampler(len(mine), self._seed * ranks + rank).indices(epoch * len(mine) + np.arange(len(mine)))]
+        return np.int64(epoch), mine
+
+    def _epoch(self, epoch: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
+        source, cluster = self.source, self._cluster
+        if source.is_plain:  # indices are batched, and then a whole batch is fetched at once
+            return self._batched(tf.data.Dataset.from_tensor_slices(order)).map(_plain(lambda i: source.gather(i)))
+        if source.gather:
+            mine = tf.data.Dataset.from_tensor_slices((order, order))
+        else:
+            mine = source.records.enumerate().shard(cluster.size, cluster.rank)
+            mine = mine.shuffle(self._buffer, (self._seed * cluster.size + cluster.rank) * 100_003 + epoch + 1, False)
+        example = _plain(lambda index, record: source.example(record, self._key, epoch * self.count + index))
+        return self._batched(mine.map(example, cluster.threads, deterministic=True))
+
+    def _batched(self, examples: tf.data.Dataset) -> tf.data.Dataset:
+        # A batch of its own for a rank's one extra example would be a step that other ranks do not take.
+        size, last = self.batch_size, self.steps - 1
+        if not varies(examples.element_spec):
+            own = len(range(self._cluster.rank, self.count, self._cluster.size))
+            batches = examples.batch(size)
+            return batches.rebatch([size] * last + [size + 1]) if own > size * self.steps else batches
+        weighted = examples.map(
+            _plain(lambda *parts: with_padding_weights(parts if isinstance(examples.element_spec, tuple) else parts[0]))
+        )
+        self.has_padding_weights = weighted.element_spec != examples.element_spec
+        batches = weighted.enumerate().group_by_window(
+            _plain(lambda number, _: tf.minimum(number // size, last)),
+            _plain(lambda _, window: window.map(_plain(lambda _, example: example)).padded_batch(size + 1)),
+            window_size_func=_plain(lambda step: tf.cast(step == last, tf.int64) + size),
+        )
+        is_tuple = isinstance(batches.element_spec, tuple)
+        return batches.map(_plain(lambda *parts: padded_to_size(parts if is_tuple else parts[0], self._lengths)))
+
+    def _checksum(self) -> int:
+        """Of the first targets alone, since the inputs may be augmented at random."""
+        source, count = self.source, min(self.count, _EXAMPLES_COMPARED)
+        is_in_order = source.is_plain and not source.was_shuffled
+        first = [source.gather(tf.range(count))] if is_in_order else source.in_its_order().take(count)
+        targets = [tf.nest.flatten(example, expand_composites=True)[-1] for example in first]
+        return zlib.crc32(b"".join(tf.io.serialize_tensor(target).numpy() for target in targets))
 
 
-def _fetcher(arrays: Any) -> Callable[[tf.Tensor], Any]:
-    return lambda indices: tf.nest.map_structure(lambda array: tf.gather(array, indices), arrays)
+def _as_dataset(data: Any) -> tf.data.Dataset:
+    if isinstance(data, tf.data.Dataset):
+        return data
+    parts = tuple(data) if isinstance(data, list) else data
+    arrays = map_leaves(_as_rows, parts)
+    if len(counts := {array.shape[0] for array in leaves(arrays)}) > 1:
+        raise DistampError(f"distamp.shard needs arrays of one length, not of {sorted(counts)}")
+    return tf.data.Dataset.from_tensor_slices(arrays)
 
 
-def _count(dataset: tf.data.Dataset) -> int:
-    count = int(dataset.cardinality())
-    if count == tf.data.INFINITE_CARDINALITY:
-        raise DistampError("distamp.shard needs a data set that ends; remove its .repeat()")
-    return count if count >= 0 else int(dataset.reduce(np.int64(0), lambda seen, _: seen + 1))
-
-
-def _common_length(arrays: Any) -> int:
-    lengths = {len(array) for array in tf.nest.flatten(arrays)}
-    if len(lengths) > 1:
-        raise DistampError(f"distamp.shard needs arrays of one length, not of {sorted(lengths)}")
-    return lengths.pop()
-
-
-def _require_same_order(cluster: Cluster, count: int, first_examples: tf.data.Dataset) -> None:
-    if cluster.size == 1:
-        return
-    # By the targets alone, since the inputs may be augmented at random.
-    targets = [tf.nest.flatten(example)[-1] for example in first_examples]
-    checksum = zlib.crc32(b"".join(tf.io.serialize_tensor(target).numpy() for target in targets))
-    replicas.require_same(
-        cluster,
-        "data set or order of examples",
-        (count, checksum),
-        "give distamp.shard all the data, unshuffled, and leave random changes to its transform=",
-    )
+def _as_rows(values: Any) -> Any:
+    if tf.is_tensor(values):
+        return values
+    if isinstance(values, list) or getattr(values, "dtype", None) == np.dtype(object):
+        rows = list(values)
+        lengths = [len(row) for row in rows if np.ndim(row)]
+        if len(set(lengths)) > 1:
+            return tf.RaggedTensor.from_row_lengths(
+                as_batch(np.concatenate([row for row in rows if len(row)])), lengths
+            )
+        if lengths and isinstance(rows[0], np.ndarray) and len(rows) <= _MOST_INPUTS:
+            return tuple(map(tf.constant, rows))  # several inputs, as Keras takes them
+        return tf.constant(as_batch(rows))
+    return tf.constant(np.asarray(values))

@@ -1,13 +1,16 @@
 """Plain single-device Keras models. A builder takes (input_shape, num_outputs, **options), and gives logits."""
 
 import functools
+from typing import Any
 
 import keras
+import numpy as np
 
 from distamp.config.fields import Named
 from distamp.config.imports import construct, resolve
 from distamp.config.schema import is_application
 from distamp.errors import DistampError
+from distamp.models import fingerprint
 from distamp.models.alexnet import alexnet
 from distamp.models.applications import with_new_head
 from distamp.models.cnn import cnn
@@ -15,36 +18,44 @@ from distamp.models.googlenet import googlenet
 from distamp.models.gpt import gpt
 from distamp.models.mlp import mlp
 from distamp.models.resnet import resnet20, resnet50
+from distamp.structure import leaves, map_leaves, named_leaves
 
 BUILT_INS = {builder.__name__: builder for builder in (cnn, mlp, resnet20, resnet50, alexnet, googlenet, gpt)}
 
 
-def build_model(config: Named, input_shape: tuple[int, ...], num_outputs: int, *, seed: int = 0) -> keras.Model:
-    keras.utils.set_random_seed(seed)
+def build_model(config: Named, data: Any) -> keras.Model:
+    """`data` is the data set, or anything else with its `input_specs` and `num_outputs`."""
     built_ins = dict(BUILT_INS)
     if is_application(config.name):
         built_ins[config.name] = functools.partial(with_new_head, resolve("model", config.name))
-    model = construct("model", config.name, built_ins, input_shape, num_outputs, **config.options())
+    if config.name in built_ins and len(leaves((data.input_specs, data.num_outputs))) > 2:
+        raise DistampError(f"model.name: {config.name} has one input and one output; name a builder of your own")
+    input_shape = map_leaves(lambda spec: spec.shape, data.input_specs)
+    model = construct("model", config.name, built_ins, input_shape, data.num_outputs, **config.options())
     if not isinstance(model, keras.Model):
         raise DistampError(f"model.name: {config.name} should return a keras.Model, not {model!r:.80}")
-    output = model(keras.KerasTensor((None, *input_shape)))  # which also makes a subclassed model's weights
-    if not isinstance(output, keras.KerasTensor) or output.shape[-1] != num_outputs:
-        found = getattr(output, "shape", "several outputs")
-        raise DistampError(f"model.name: {config.name} should give {num_outputs} logits an example, not {found}")
-    if _ends_in_softmax(model):
-        raise DistampError(f"model.name: {config.name} should give logits; remove its last softmax")
-    if not model.trainable_weights:
-        raise DistampError(f"model.name: {config.name} has no trainable weights")
+    inputs = map_leaves(functools.partial(_as_the_model_gets_it, data.input_specs), data.input_specs)
+    _require_outputs(model(inputs), data.num_outputs, config.name)  # the call also makes a subclassed model's weights
+    if not model.weights:
+        raise DistampError(f"model.name: {config.name} has no weights")
+    fingerprint.note_inputs(model, None if config.name in built_ins else inputs)
     return model
 
 
-def synchronize_batch_norm(model: keras.Model) -> None:
-    for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.BatchNormalization):
-            layer.synchronized = True
+def _as_the_model_gets_it(specs: Any, spec: Any) -> keras.KerasTensor:
+    is_scaled = spec.dtype == np.uint8 and (spec is specs or len(spec.shape) == 3)
+    dtype = "string" if spec.dtype == object else "float32" if is_scaled else spec.dtype.name
+    return keras.KerasTensor((None, *spec.shape), dtype)
 
 
-def _ends_in_softmax(layer: keras.Layer) -> bool:
-    if isinstance(layer, keras.Sequential | keras.Function):  # only there is the last layer known
-        return bool(layer.layers) and _ends_in_softmax(layer.layers[-1])
-    return isinstance(layer, keras.layers.Softmax) or getattr(layer, "activation", None) is keras.activations.softmax
+def _require_outputs(outputs: Any, num_outputs: Any, name: str) -> None:
+    """A model may have further outputs, for a task or a loss of the user's own."""
+    found = dict(named_leaves(tuple(outputs) if isinstance(outputs, list) else outputs))
+    for head, count in named_leaves(num_outputs):
+        if head not in found and (head or len(found) == 1) and len(leaves(num_outputs)) > 1:
+            raise DistampError(f"model.name: {name} should have the output {head}, but has {list(found)}")
+        shape = getattr(found.get(head), "shape", None)
+        if shape is not None and count not in (shape[-1], len(shape) == 1):
+            raise DistampError(
+                f"model.name: {name} should give {count} logits an example{head and f' for {head}'}, not {shape}"
+            )

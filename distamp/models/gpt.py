@@ -7,6 +7,7 @@ import keras
 from keras import layers, ops
 
 from distamp.errors import DistampError
+from distamp.internals.fused_layers import tanh_gelu
 
 _DEVIATION = 0.02
 
@@ -41,11 +42,6 @@ def gpt(
         x = added(x, CausalAttention(heads)(dense(3 * width)(normed(x))))
         x = added(x, layers.Activation(tanh_gelu)(dense(4 * width)(normed(x))))
     return keras.Model(inputs, embedding(normed(x), to_logits=True), name="gpt")
-
-
-@keras.saving.register_keras_serializable("distamp")
-def tanh_gelu(x: Any) -> Any:
-    return ops.gelu(x, approximate=True)
 
 
 @keras.saving.register_keras_serializable("distamp")

@@ -39,12 +39,13 @@ def write_folder(root, classes=("cat", "dog", "owl"), train=5, val=2):
 
 
 def feed_of(data, batch_size=4, rank=0, ranks=1, **augment):
-    from distamp.data.pipeline import Feed, Share
+    from distamp.data.pipeline import Feed, Shard
 
-    return Feed(data, Augment(**augment), Share(rank, ranks, batch_size), "/CPU:0", threads=2)
+    return Feed(data, Augment(**augment), Shard(rank, ranks, batch_size), "/CPU:0", threads=2)
 
 
 def evaluated(data, **options):
     """The test set's inputs and targets."""
-    inputs, targets, is_real = map(np.concatenate, zip(*feed_of(data, **options).evaluation(), strict=True))
+    batches = [(*batch[:2], is_real) for batch, is_real in feed_of(data, **options).evaluation()]
+    inputs, targets, is_real = map(np.concatenate, zip(*batches, strict=True))
     return inputs[is_real], targets[is_real]

@@ -125,6 +125,11 @@ class Subclassed(keras.Model):
         return self.head(self.hidden(self.flatten(x)))
 
 
+class NotANumber:
+    def loss(self, outputs, targets):
+        return outputs * np.nan
+
+
 class Watch:
     def on_start(self, run):
         SEEN.update(run=run, events=[], seeds=[])

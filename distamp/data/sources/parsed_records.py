@@ -9,6 +9,7 @@ import numpy as np
 from distamp.data.source import Array, as_batch
 from distamp.data.sources.record_index import RecordIndex
 from distamp.errors import DistampError
+from distamp.structure import map_leaves
 
 Parse = Callable[[Any], Any]
 Columns = list[Array | list[Array]]  # for each leaf of an example, its values in many
@@ -32,13 +33,13 @@ class ParsedRecords:
             for index, message in zip(indices.tolist(), messages, strict=True):
                 self._naming(index, functools.partial(parse_all, [message]))
             raise
-        return _map_leaves(lambda _: next(columns), structure)
+        return map_leaves(lambda _: next(columns), structure)
 
     @functools.cached_property
     def _parser(self) -> tuple[Any, Callable[[Sequence[bytes]], Columns]]:
         """The first record shows the structure, and whether the function is written in TensorFlow or in NumPy."""
         first = self._naming(0, lambda: _example(self._parse(self._index.message(0))))
-        structure = _map_leaves(lambda _: None, first)
+        structure = map_leaves(lambda _: None, first)
         if any(type(leaf).__module__.startswith("tensorflow") for leaf in _leaves(first, structure)):
             return structure, self._naming(0, lambda: _traced(self._parse, structure))
         return structure, functools.partial(_one_by_one, self._parse, structure)
@@ -59,15 +60,6 @@ def _example(parsed: Any) -> tuple[Any, ...]:
     if not isinstance(parsed, tuple | list) or len(parsed) not in (2, 3):
         raise ValueError(f"it should return (inputs, targets) or (inputs, targets, weights), not {parsed!r:.80}")
     return tuple(parsed)
-
-
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """As in tf.data, dicts and tuples are structure, and a list is an array's values."""
-    if isinstance(tree, dict):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(_map_leaves(function, value) for value in tree)
-    return function(tree)
 
 
 def _leaves(tree: Any, structure: Any) -> list[Any]:

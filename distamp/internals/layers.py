@@ -1,0 +1,113 @@
+"""What Keras keeps private about layers and their variables."""
+
+import gc
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import set_keras_mask
+from keras.src.saving import saving_lib
+
+__all__ = ["set_keras_mask"]
+
+Variable: TypeAlias = keras.Variable | tf.Variable
+
+
+def tf_variable(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def name_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", variable.name))
+
+
+def unique(things: Iterable[Any]) -> list[Any]:
+    return list({id(thing): thing for thing in things}.values())
+
+
+def all_layers(things: Iterable[object]) -> list[keras.Layer]:
+    """The layers in these models. Other things, such as single variables, have none."""
+    return unique(layer for thing in things if isinstance(thing, keras.Layer) for layer in thing._flatten_layers())
+
+
+def variables_of(thing: Any) -> list[Variable]:
+    """Of a model, a metric, a tf.Module or a single variable."""
+    if isinstance(thing, Variable):
+        return [thing]
+    return list(thing.weights if isinstance(thing, keras.Layer) else getattr(thing, "variables", []))
+
+
+def state_of(layer: keras.Layer) -> list[keras.Variable]:
+    """Its own weights that no optimizer trains, such as batch norm's statistics."""
+    return list(layer._non_trainable_variables)
+
+
+def find_owners(variables: Sequence[Variable]) -> list[keras.Layer]:
+    """The layers and models that train only these variables, in an order that all ranks share.
+
+    Keras hands an optimizer nothing but variables, and they do not lead back to their layers. Without
+    this search, frozen weights and batch norm statistics would differ between ranks unnoticed.
+    """
+    position = {id(tf_variable(variable)): index for index, variable in enumerate(variables)}
+    gc.collect()
+    found = []
+    for layer in [thing for thing in gc.get_objects() if issubclass(type(thing), keras.Layer)]:
+        positions = [position.get(id(tf_variable(v)), -1) for v in layer.trainable_weights]
+        if positions and min(positions) >= 0:
+            found.append((min(positions), -len(layer.variables), layer))
+    return [layer for *_, layer in sorted(found, key=lambda entry: entry[:2])]
+
+
+def metric_options(metric: keras.Metric) -> dict[str, Any]:
+    """Its config, which for some metrics leaves out how they read their arguments."""
+    known = {**vars(metric), **getattr(metric, "_fn_kwargs", {})}
+    hidden = {
+        key.lstrip("_"): value for key, value in known.items() if key.endswith(("from_logits", "_y_pred", "_y_true"))
+    }
+    return {**hidden, **metric.get_config()}
+
+
+def trainable_flags(things: Sequence[object]) -> list[bool]:
+    return [bool(each.trainable) for each in _freezable(things)]
+
+
+def set_trainable_flags(things: Sequence[object], flags: Sequence[bool]) -> None:
+    # An outer layer passes its flag on to what it holds, and comes before it in this order.
+    for each, flag in zip(_freezable(things), flags, strict=True):
+        if each.trainable != flag:
+            each.trainable = flag
+
+
+def _freezable(things: Sequence[object]) -> list[Any]:
+    return [*all_layers(things), *(variable for thing in things for variable in variables_of(thing))]
+
+
+class TrainableChanges:
+    """Counts each `trainable = ...` in the process, so that a step need not look at all layers in every call."""
+
+    count = 0
+
+
+def _count_changes(kind: type[Any]) -> None:
+    stock = kind.trainable
+
+    def set_trainable(self: object, value: bool) -> None:
+        TrainableChanges.count += 1
+        stock.fset(self, value)
+
+    kind.trainable = stock.setter(set_trainable)
+
+
+_count_changes(keras.Layer)
+_count_changes(keras.Variable)
+
+
+def weights_file(model: keras.Model) -> memoryview:
+    """The content of `model.save_weights`. HDF5 crashes the process when it meets a full disk itself."""
+    content = io.BytesIO()
+    store = saving_lib.H5IOStore(content, mode="w")
+    saving_lib._save_state(model, weights_store=store, assets_store=None, inner_path="", visited_saveables=set())
+    store.h5_file.close()
+    return content.getbuffer()

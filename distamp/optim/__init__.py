@@ -1,1 +1,0 @@
-"""How a gradient travels: start at distributed.py."""

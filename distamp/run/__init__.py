@@ -1,0 +1,1 @@
+"""One run: its clock, checkpoints, logs, evaluation and stopping. It knows nothing of gradients."""

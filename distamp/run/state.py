@@ -1,0 +1,132 @@
+"""Moves a run's state between live objects and a snapshot."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from distamp.cluster import replicas
+from distamp.cluster.collectives import Cluster
+from distamp.data.source import Array
+from distamp.errors import DistampError
+from distamp.internals.layers import Variable, name_of, set_trainable_flags, trainable_flags, variables_of
+from distamp.internals.optimizers import trained_by
+from distamp.models.fingerprint import change_between, fingerprint
+from distamp.run.checkpoint_files import Snapshot
+from distamp.run.progress import Progress
+from distamp.step.optimizer import DistributedOptimizer
+
+
+class State:
+    """The tracked things by name, and the hooks. Random draws are not in it, since they follow from the step."""
+
+    def __init__(self, cluster: Cluster, tracked: Mapping[str, Any], hooks: Sequence[object] = ()) -> None:
+        self._cluster = cluster
+        self.optimizers = {name: each for name, each in tracked.items() if isinstance(each, DistributedOptimizer)}
+        self.models = {name: each for name, each in tracked.items() if isinstance(each, keras.Model)}
+        self._layers = {name: each for name, each in tracked.items() if isinstance(each, keras.Layer)}
+        self._stateful = {name: each for name, each in tracked.items() if hasattr(each, "get_state")} | _by_class(hooks)
+        self._holders = {
+            name: each for name, each in tracked.items() if name not in {**self.optimizers, **self._stateful}
+        }
+        self._first_flags = {name: trainable_flags([layer]) for name, layer in self._layers.items()}
+        self._fingerprints = cluster.on_rank_0(lambda: {name: fingerprint(m) for name, m in self.models.items()})
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """By their keys in a checkpoint. Those are numbers, since Keras names layers by how many it has made."""
+        groups = {f"{name}/weights": variables_of(thing) for name, thing in self._holders.items()}
+        single: dict[str, Variable] = {}
+        for name, optimizer in self.optimizers.items():
+            groups[f"{name}/slots"] = optimizer.inner_optimizer.variables
+            groups[f"{name}/statistics"] = [average for _, average in optimizer.statistics.pairs]
+            single |= {f"{name}/scale/{variable.name}": variable for variable in optimizer.loss_scale_variables}
+            single |= {f"{name}/steps": optimizer.iterations, f"{name}/skipped_steps": optimizer.skipped_steps}
+        return {f"{group}/{i}": variable for group, each in groups.items() for i, variable in enumerate(each)} | single
+
+    def require_sound(self, step: int) -> None:
+        """Call it on all ranks."""
+        replicas.require_equal(self._cluster, list(self.variables.values()), step)
+        for optimizer in self.optimizers.values():
+            optimizer.require_progress()
+
+    def capture(self, progress: Progress) -> Snapshot:
+        progress, variables = copy.deepcopy(progress), self.variables
+        keys = {id(variable): key for key, variable in reversed(variables.items())}
+        for name, thing in self._stateful.items():
+            try:
+                progress.hook_states[name] = json.loads(json.dumps(thing.get_state()))
+            except TypeError as error:
+                raise DistampError(f"get_state of {name} should return what JSON can hold: {error}") from None
+        pairs = [pair for optimizer in self.optimizers.values() for pair in optimizer.averages()]
+        progress.averages = {keys[id(v)]: keys[id(average)] for v, average in pairs if id(v) in keys}
+        progress.trained = {name: [keys.get(id(v), "") for v in trained_by(o)] for name, o in self.optimizers.items()}
+        flags = {name: trainable_flags([layer]) for name, layer in self._layers.items()}
+        progress.trainable = {name: now for name, now in flags.items() if now != self._first_flags[name]}
+        progress.models = self._fingerprints
+        return Snapshot(progress, {key: np.array(variable.numpy()) for key, variable in variables.items()})
+
+    def restore(self, progress: Progress, arrays: Mapping[str, Array], *, keeps_scale: bool = True) -> None:
+        """Call it on all ranks. Only rank 0 has the `arrays`."""
+        for name, now in self._fingerprints.items():
+            if change := change_between(progress.models.get(name, {}), now):
+                raise DistampError(
+                    f"the code of {name} has changed since the run began: {change}. Undo that, or start a new run "
+                    "from this one's weights with init_from"
+                )
+        self._repeat_unfreezing(progress)
+
+        def assign() -> None:
+            variables, stored = self.variables, dict(arrays)
+            for key in [key for key in variables if "/scale/" in key and not keeps_scale]:
+                stored[key] = variables[key].numpy()  # the loss scale of another precision means nothing in this one
+            keys = {id(variable): key for key, variable in variables.items()}
+            for live, average in (pair for each in self.optimizers.values() for pair in each.statistics.pairs):
+                if progress.averages is None and keys.get(id(live)) in stored:  # format 1 did not average these
+                    stored[keys[id(average)]] = stored[keys[id(live)]]
+            assign_all(variables, stored)
+
+        self._cluster.on_rank_0(assign)
+        replicas.make_equal(self._cluster, list(self.variables.values()))
+        for name, thing in self._stateful.items():
+            if name in progress.hook_states:
+                thing.set_state(progress.hook_states[name])
+
+    def _repeat_unfreezing(self, progress: Progress) -> None:
+        for name, flags in progress.trainable.items():
+            if name in self._layers and len(flags) == len(self._first_flags[name]):
+                set_trainable_flags([self._layers[name]], flags)
+        variables = self.variables
+        for name, optimizer in self.optimizers.items():
+            trained = [variables[key] for key in progress.trained.get(name, []) if key in variables]
+            if trained:
+                optimizer.add_variables(trained, [])
+            if trained and list(map(id, trained)) != list(map(id, trained_by(optimizer))):
+                raise DistampError(
+                    f"{name} trains other variables than when the run began; undo that, or use init_from"
+                )
+
+
+def assign_all(variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
+    for key in [*variables, *arrays]:
+        needed, stored = (tuple(each[key].shape) if key in each else "absent" for each in (variables, arrays))
+        if needed != stored:
+            name = f"{key} ({name_of(variables[key])})" if key in variables else key
+            raise DistampError(
+                f"the model or optimizer has changed: {name} is {needed}, and {stored} in the checkpoint"
+            )
+    for key, variable in variables.items():
+        variable.assign(arrays[key])
+
+
+def _by_class(hooks: Sequence[object]) -> dict[str, Any]:
+    """Those with a state, by class and occurrence, so that adding or removing another hook disturbs none."""
+    named: dict[str, Any] = {}
+    for hook in hooks:
+        if hasattr(hook, "get_state"):
+            kind = type(hook).__name__
+            named[f"{kind}#{sum(name.startswith(f'{kind}#') for name in named)}"] = hook
+    return named

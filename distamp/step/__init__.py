@@ -1,0 +1,1 @@
+"""One update: the backward pass, buckets, the exchange, the loss scale and the optimizer. It knows nothing of runs."""

@@ -1,0 +1,154 @@
+"""One update, from this rank's gradients to the same new weights on every rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import keras
+import tensorflow as tf
+
+from distamp.cluster.collectives import Cluster
+from distamp.errors import DistampError
+from distamp.internals.layers import Variable, tf_variable
+from distamp.internals.optimizers import rate_setting
+from distamp.step.buckets import Buckets
+from distamp.step.forward_state import ForwardState
+
+if TYPE_CHECKING:
+    from distamp.step.optimizer import DistributedOptimizer
+
+_WIRE_TYPES = {"fp16": tf.float16, "fp32": tf.float32}
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Of one micro-batch or the sum of several, times `weight` and the loss scale.
+
+    `tallies` are float64 numbers that travel with them and are summed too: the weight, which is the batch's size
+    relative to a full one; the loss times that; for each variable whether it has a gradient; and the caller's own.
+    """
+
+    tensors: list[tf.Tensor | None]
+    tallies: tf.Tensor
+
+    @classmethod
+    def of(
+        cls,
+        gradients: Sequence[tf.Tensor | tf.IndexedSlices | None],
+        weight: tf.Tensor | float,
+        loss: tf.Tensor | float = 0.0,
+        extras: Sequence[tf.Tensor] = (),
+    ) -> "Gradients":
+        """Sparse ones become dense, which adds up their repeated rows."""
+        tensors = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+        present = tf.constant([float(tensor is not None) for tensor in tensors], tf.float64)
+        return cls(tensors, tf.concat([tf.cast(tf.stack([weight, loss]), tf.float64), present, *extras], axis=0))
+
+    @property
+    def missing(self) -> frozenset[int]:
+        return frozenset(index for index, tensor in enumerate(self.tensors) if tensor is None)
+
+
+class Update:
+    """`send`, `exchange` and `receive`, in that order. The outer two may be compiled by XLA."""
+
+    def __init__(
+        self, cluster: Cluster, optimizer: "DistributedOptimizer", variables: Sequence[Variable], accumulate: int
+    ) -> None:
+        self.variables = list(variables)
+        self._cluster, self._optimizer = cluster, optimizer
+        self._name = f"update{next(cluster.serial_numbers)}"
+        self._buckets = Buckets([variable.shape for variable in variables])
+        # A variable: TensorFlow would work out an allreduce of constants once, ahead of the step.
+        self._share = tf.Variable(1 / (cluster.size * accumulate), trainable=False)
+        self._sums = [tf.Variable(tf.zeros(v.shape), trainable=False) for v in variables if accumulate > 1]
+        self._tallies: tf.Variable | None = None
+
+    def accumulate(self, gradients: Gradients) -> None:
+        """Adds a micro-batch to the sums, in fp32."""
+        if self._tallies is None:
+            with tf.init_scope():
+                self._tallies = tf.Variable(tf.zeros(gradients.tallies.shape, tf.float64), trainable=False)
+        if self._tallies.shape != gradients.tallies.shape:
+            raise DistampError("with accumulation, the loss must log the same names for every batch")
+        for total, tensor in zip([*self._sums, self._tallies], [*gradients.tensors, gradients.tallies], strict=True):
+            if tensor is not None:
+                total.assign_add(tensor, read_value=False)
+
+    def take_accumulated(self) -> Gradients:
+        assert self._tallies is not None
+        *tensors, tallies = (total.read_value() for total in [*self._sums, self._tallies])
+        for total in [*self._sums, self._tallies]:
+            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
+        return Gradients(tensors, tallies)
+
+    def send(self, gradients: Gradients, state: ForwardState) -> list[tf.Tensor]:
+        """The buckets of gradients, then one of the small things that travel with them."""
+        # Every variable has its place on every rank, since another rank may have a gradient that this one lacks.
+        pairs = zip(gradients.tensors, self.variables, strict=True)
+        flat = self._buckets.pack([tf.zeros(v.shape) if tensor is None else tensor for tensor, v in pairs])
+        # Divided first, so that the sum cannot overflow; still scaled, so that the cast loses nothing small.
+        buckets = [tf.cast(bucket * self._share, _WIRE_TYPES[self._optimizer.wire]) for bucket in flat]
+        # All use rank 0's rate, since a callback that sees only its own rank's loss may have changed it.
+        rate = tf.cast(self._optimizer.learning_rate, tf.float32) if self._cluster.rank == 0 else 0 * self._share
+        return [*buckets, tf.concat([[tf.cast(rate, tf.float64)], gradients.tallies, *state.changes()], axis=0)]
+
+    def exchange(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [self._cluster.allreduce(bucket, f"{self._name}_bucket{i}") for i, bucket in enumerate(buckets)]
+
+    def receive(
+        self, buckets: Sequence[tf.Tensor], state: ForwardState, missing: frozenset[int], *, branchless: bool
+    ) -> tf.Tensor:
+        """Returns whether it was applied, the learning rate, the weight, the weighted loss, and the caller's tallies.
+
+        `missing` are the variables for which this rank may have had no gradient.
+        """
+        optimizer, count = self._optimizer, len(self.variables)
+        sizes = [3, count, buckets[-1].shape[0] - 3 - count - state.size, state.size]
+        head, present, extras, changes = tf.split(buckets[-1], sizes)
+        rate, weight, loss = tf.unstack(tf.cast(head, tf.float32))
+        unscale = 1 / (optimizer.loss_scale.value * weight * self._share)
+        flat = [tf.cast(bucket, tf.float32) * unscale for bucket in buckets[:-1]]
+        # An inf or NaN on any rank is in the sum that all now hold, so they agree without another word.
+        # Testing the norm also catches a finite gradient whose square would overflow in clipping or Adam.
+        squared_norm = 2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in flat])
+        finite = tf.math.is_finite(squared_norm + loss) & state.is_finite(changes)
+
+        if copies := {id(variable): copy for variable, copy in optimizer.kept_gradients}:
+            for variable, gradient in zip(self.variables, self._buckets.unpack(flat), strict=True):
+                if id(variable) in copies:
+                    copies[id(variable)].assign(gradient)
+
+        def apply() -> None:
+            # As in Keras, a variable without a gradient on any rank gets no decay and no momentum either.
+            idle = [(present[i] == 0, optimizer.with_slots(self.variables[i])) for i in sorted(missing)]
+            _undoing(idle, lambda: self._apply(self._buckets.unpack(flat), rate))
+
+        if branchless:  # a GPU would wait for the host at a branch
+            _undoing([(~finite, [*self.variables, *optimizer.inner_optimizer.variables])], apply)
+        else:  # on the CPU a branch is free, and spares a copy of every variable
+            tf.cond(finite, apply, lambda: None)
+        state.settle(changes, accept=finite)
+        optimizer.count_update(finite, has_statistics=state.size > 0)
+        return tf.concat([[tf.cast(finite, tf.float64)], head, extras], axis=0)
+
+    def _apply(self, gradients: list[tf.Tensor], rate: tf.Tensor) -> None:
+        inner = self._optimizer.inner_optimizer
+        own_rate = rate_setting(inner)
+        if isinstance(own_rate, keras.Variable):
+            own_rate.assign(rate)
+        else:
+            inner.learning_rate = lambda: rate
+        try:
+            inner.apply(gradients, self.variables)
+        finally:
+            if not isinstance(own_rate, keras.Variable):
+                inner.learning_rate = own_rate
+
+
+def _undoing(groups: Sequence[tuple[tf.Tensor, Sequence[Variable]]], change: Callable[[], None]) -> None:
+    """Makes the change, and takes it back in each group of variables whose condition is true."""
+    before = [(undo, v, v.read_value()) for undo, variables in groups for v in map(tf_variable, variables)]
+    change()
+    for undo, variable, value in before:
+        variable.assign(tf.where(undo, value, variable), read_value=False)
