@@ -41,6 +41,18 @@ def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Like `tf.init_scope`. A tf.function also does not learn of variables made here, and so is not traced twice."""
+    graph = tf.compat.v1.get_default_graph()
+    creators, graph._variable_creator_stack = graph._variable_creator_stack, []
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        graph._variable_creator_stack = creators
+
+
 def is_under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 

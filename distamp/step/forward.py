@@ -99,7 +99,7 @@ class Forward:
                 traps.refuse_half_augmented(batch, batches.current.batch)
 
         graph, known, candidates = graphs.current_graph(), candidates, self._candidates()
-        if graph and candidates.keys() != known.keys():
+        if graph and candidates.keys() - known.keys():
             raise TraceAgain
         for new in (candidates[key].variable for key in candidates.keys() - known.keys()):  # a metric's first use
             before[id(new)] = tf.zeros(new.shape, new.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from distamp.cluster.collectives import Cluster
+from distamp.internals import graphs
 from distamp.internals.layers import Variable, tf_variable
 from distamp.step.buckets import Buckets
 from distamp.step.merging import FIRST, MAX, MEAN, MIN, UPDATES, Candidate
@@ -22,7 +23,7 @@ class ForwardState:
         for candidate, rule in rules:
             kind = rule, tf.as_dtype(candidate.variable.dtype), candidate.is_metric
             members.setdefault(kind, []).append(candidate.variable)
-        with tf.init_scope():
+        with graphs.outside_the_trace():
             self._groups = [_Group(variables, *kind, cluster, accumulate) for kind, variables in members.items()]
         self.size = sum(group.size for group in self._groups)
 

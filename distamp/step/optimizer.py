@@ -165,7 +165,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def build(self, variables: Sequence[Variable]) -> None:
         """Makes the slots, and gives every rank the weights of rank 0."""
-        with tf.init_scope():
+        with graphs.outside_the_trace():
             models = find_owners(variables)
             self.add_variables(variables, models)
             if not self.builds_alone:
@@ -212,7 +212,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         known = stock.trained_by(self)
         variables = list(known if trainable_variables is None else trainable_variables)
         if self.own_loop is None or any(stock.index_in(self, variable) is None for variable in variables):
-            with tf.init_scope():
+            with graphs.outside_the_trace():
                 new = [variable for variable in variables if stock.index_in(self, variable) is None]
                 self.own_loop = OwnLoop(self, [*known, *new], has_host=self.batch_weight is not None)
         if self._scale.ceiling != 1 and not self._loss_is_scaled:
@@ -286,7 +286,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
             computes_in_fp16=computes_in_fp16,
             ranks=1 if self.builds_alone else init().size,
         )
-        with tf.init_scope():
+        with graphs.outside_the_trace():
             self._scale.start(loss_scale)
 
 

@@ -94,7 +94,7 @@ class OwnLoop:
             flow = self._flow_of_models() if any(each.rule is None for each in self._candidates.values()) else None
         rules = rules_for(self._candidates, flow, ranks=self._cluster.size)
         state = ForwardState(rules, self._cluster, self._optimizer.accumulate)
-        with tf.init_scope():
+        with graphs.outside_the_trace():
             state.remember(self._before)
         return state
 
@@ -104,7 +104,7 @@ class OwnLoop:
                 inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in model.inputs]
                 model(inputs if len(inputs) > 1 else inputs[0], training=True)
 
-        with tf.init_scope(), contextlib.suppress(AttributeError, ValueError):  # a subclass does not know its inputs
+        with graphs.outside_the_trace(), contextlib.suppress(AttributeError, ValueError):  # a subclass does not know its inputs
             flow = Dataflow(tf.function(forward, autograph=False).get_concrete_function().graph)
             return flow if flow.writes else None
         return None

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from distamp.cluster.collectives import Cluster
 from distamp.errors import DistampError
+from distamp.internals import graphs
 from distamp.internals.layers import Variable, tf_variable
 from distamp.internals.optimizers import rate_setting
 from distamp.step.buckets import Buckets
@@ -67,7 +68,7 @@ class Update:
     def accumulate(self, gradients: Gradients) -> None:
         """Adds a micro-batch to the sums, in fp32."""
         if self._tallies is None:
-            with tf.init_scope():
+            with graphs.outside_the_trace():
                 self._tallies = tf.Variable(tf.zeros(gradients.tallies.shape, tf.float64), trainable=False)
         if self._tallies.shape != gradients.tallies.shape:
             raise DistampError("with accumulation, the loss must log the same names for every batch")

@@ -26,6 +26,7 @@ SHRUNK = {
     "cifar10_resnet": ["data.path={}/cifar"],
     "imagenet_resnet50": ["data.path={}/records", "data.size=32"],
     "imagenet_resnet50_lars": ["data.path={}/records", "data.size=32", "data.shuffle_block=4", "model.name=mlp"],
+    "imagenet_resnet50_lars_32k": ["data.path={}/records", "data.size=32", "model.name=mlp"],
     "shakespeare_gpt": ["data.path={}/text", "data.context=8", "model.depth=1"],
     "synthetic_alexnet": [SYNTHETIC],
     "synthetic_googlenet": [SYNTHETIC, "data.size=32"],

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
@@ -138,4 +139,11 @@ def test_a_run_of_format_1_opens_whole(cluster, train, shared_path, capsys):
     assert cluster.rank > 0 or json.loads(capsys.readouterr().out)["eval"] == pytest.approx(
         expected["at_stop"], rel=1e-4
     )
-    assert summary_of(train(**saved))["eval"] == pytest.approx(expected["at_end"], rel=1e-4)
+    train(**saved | {"hooks": [WATCH]})
+    # Its own release scored the averaged weights with batch norm's live statistics.
+    run = SEEN["run"]
+    for variable, average in run.optimizer.averages()[: len(run.model.trainable_weights)]:
+        variable.assign(average)
+    logits = run.model(run.data.test.read(np.arange(20))[0] / 255)
+    loss = keras.losses.sparse_categorical_crossentropy(np.arange(20) % 10, logits, from_logits=True)
+    assert np.mean(loss) == pytest.approx(expected["at_end"]["loss"], rel=1e-4)

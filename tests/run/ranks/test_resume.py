@@ -93,7 +93,7 @@ def test_a_damaged_checkpoint_falls_back_and_none_sound_stops(cluster, train, ca
 
     def flip_a_bit(path):
         content = bytearray(path.read_bytes())
-        content[len(content) // 2] ^= 1
+        content[content.index(b"NUMPY", len(content) // 2) + 123] ^= 1  # in an array's first value
         path.write_bytes(content)
 
     cluster.on_rank_0(lambda: flip_a_bit(checkpoints_in(run_dir)[-1]))
