@@ -19,6 +19,7 @@ RUN mkdir distamp && touch README.md distamp/__init__.py && pip install --editab
 COPY distamp/__init__.py distamp/errors.py distamp/
 COPY distamp/cli distamp/cli
 COPY distamp/cluster distamp/cluster
+COPY distamp/internals distamp/internals
 RUN distamp setup ${CUDA_VERSION:+--cuda}
 
 FROM ${RUNTIME_IMAGE}

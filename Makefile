@@ -27,7 +27,7 @@ lint: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml requirements.lock distamp/cli/horovod_edits.py
+$(READY): pyproject.toml requirements.lock distamp/internals/horovod_edits.py
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distamp needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'

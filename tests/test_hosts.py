@@ -1,12 +1,14 @@
 """Two hosts over ssh."""
 
+import base64
 import json
 import os
+import shutil
 
 import pytest
 
 import clusters
-from launching import TINY, TRAIN, python, succeed, summary_of
+from launching import TINY, TRAIN, environment, python, succeed, summary_of
 from projects import AWKWARD, echoing_project, project_in, take_echoes
 
 pytestmark = pytest.mark.xdist_group("hosts")
@@ -62,3 +64,18 @@ def test_the_doctor_examines_both_hosts(inside, tmp_path):
     output = succeed(inside(tmp_path, "horovodrun", "-np", 2, "-H", "a:1,b:1", "distamp", "doctor"))
     assert " a, CPU" in output and " b, CPU" in output and output.count("Gbit/s") == 4
     assert output.count("no problems found") == 1
+
+
+def test_the_jobs_secret_reaches_the_other_host_but_no_command_line(inside, tmp_path):
+    """A stand-in for ssh notes the commands that come before the ranks'."""
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\necho "$@" >>commands\nexec {shutil.which("ssh")} "$@"\n')
+    (tmp_path / "ssh").chmod(0o755)
+    rank = "import distamp, os; distamp.init(); os.system('printenv _HOROVOD_SECRET_KEY >>keys; ps -eww -o args >>ps')"
+    launcher = ["--gloo", "--disable-cache", "-H", "a:1,b:1"]
+    path = f"PATH={tmp_path}:{environment()['PATH']}"
+    succeed(inside(tmp_path, path, *python("-c", rank, ranks=2, launcher=launcher)))
+    key, other = (tmp_path / "keys").read_bytes().split()
+    commands = (tmp_path / "commands").read_bytes()
+    (settings,) = [line.split()[-1] for line in commands.splitlines() if b"task_fn" in line]
+    assert key == other and key not in commands + (tmp_path / "ps").read_bytes()
+    assert b"job_key" in base64.b64decode(settings) and key not in base64.b64decode(settings)

@@ -7,12 +7,9 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 from distamp.cli import toolchain
-from distamp.cli.horovod_edits import VERSION
-from distamp.cli.setup import build_label
 from distamp.cluster.hardware import driver_gpus
+from distamp.internals import versions
 
 _SHOWN = ("distamp", "tensorflow", "keras", "numpy", "horovod", "mpi4py")
 # As in a run, Horovod's MPI is loaded first. That is how mpi4py finds one that is off the loader's path.
@@ -23,23 +20,14 @@ _ASK_MPI4PY = (
 
 
 class Installation:
-    """`facts` are for people to read, and each of the `problems` comes with its mend."""
+    """`facts` are for people to read, and each of the `problems` comes with its fix."""
 
     def __init__(self) -> None:
         self.facts: dict[str, str] = {"python": sys.version.split()[0]}
-        self.problems: list[str] = []
-        self._check_versions()
-        if _version("horovod"):
+        self.facts |= {name: versions.installed(name) or "missing" for name in _SHOWN}
+        self.problems = [*versions.package_problems(), *versions.horovod_problems()]
+        if versions.installed("horovod"):
             self._check_libraries()
-        else:
-            self.problems.append("Horovod is not installed; run `distamp setup`")
-
-    def _check_versions(self) -> None:
-        self.facts |= {name: _version(name) or "missing" for name in _SHOWN}
-        for needed in map(Requirement, metadata.requires("distamp") or []):
-            found = _version(needed.name)
-            if not needed.marker and not (found and needed.specifier.contains(found, prereleases=True)):
-                self.problems.append(f"{needed.name} is {found or 'missing'}; run `pip install '{needed}'`")
 
     def _check_libraries(self) -> None:
         extension = next((f.locate() for f in metadata.files("horovod") or [] if f.match("tensorflow/mpi_lib*.so")), "")
@@ -65,14 +53,11 @@ class Installation:
             self.problems.append(f"mpirun is {launcher_release}, but the library is {library_release}; {load_it}")
         if not nccl and ("libnccl" in linked or driver_gpus()):
             self.problems.append("Horovod has no NCCL to join GPUs with; run `distamp setup --cuda --rebuild`")
-        installed, mpi = _version("horovod"), toolchain.find_mpi()
-        # A compute node may have no compiler to tell by.
-        if mpi and _version("tensorflow") and installed != f"{VERSION}+{build_label(mpi, '+cuda.' in installed)}":
-            self.problems.append("Horovod was built for another TensorFlow, MPI or distamp; run `distamp setup`")
-
-
-def _version(package: str) -> str:
-    return next((found.version for found in metadata.distributions(name=package)), "")
+        mpi = toolchain.find_mpi()  # None on a compute node that has no compiler to tell by
+        if mpi and not versions.horovod_problems():
+            label = versions.build_label(str(mpi.parent.resolve()), cuda=versions.is_cuda_build())
+            if not versions.installed("horovod").endswith(label):
+                self.problems.append(f"Horovod was not built with the MPI in {mpi.parent}; run `distamp setup`")
 
 
 def _output(*command: str) -> str:

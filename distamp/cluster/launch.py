@@ -1,13 +1,13 @@
 """Joins the job."""
 
 import functools
-import importlib.util
 import os
 from typing import TYPE_CHECKING
 
 from distamp.cluster import hardware, launcher, native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.errors import DistampError
+from distamp.internals import versions
 
 if TYPE_CHECKING:
     from distamp.cluster.collectives import Cluster
@@ -44,10 +44,15 @@ def init() -> "Cluster":
     end_job_on_error()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if importlib.util.find_spec("horovod") is None:
-        raise DistampError("Horovod is not installed in this environment; run `distamp setup`")
+    versions.require_supported()
     native_log.import_tensorflow()
-    import horovod.tensorflow as hvd
+    try:
+        import horovod.tensorflow as hvd
+    except Exception as error:  # TensorFlow has a type of its own for a library that does not load
+        raise DistampError(
+            f"Horovod does not load ({error}); load the modules that `distamp setup` ran with, "
+            "or run `distamp setup --rebuild`"
+        ) from None
 
     from distamp.cluster import devices
     from distamp.cluster.collectives import Cluster, gather

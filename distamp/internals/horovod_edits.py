@@ -11,9 +11,10 @@ class Edit(NamedTuple):
     file: str
     old: str
     new: str
+    count: int = 1
 
 
-EDITS = (
+_COMPATIBILITY = (
     # Horovod's XLA ops include headers that TensorFlow has moved. distamp keeps collectives outside XLA.
     Edit(
         "horovod/tensorflow/CMakeLists.txt",
@@ -83,9 +84,86 @@ EDITS = (
     ),
 )
 
+# Horovod's servers unpickle what they are sent, so whoever they accept can run code as the job's owner.
+_JOB_SECRET = (
+    # A job has one secret. It lives in the environment, because every user of a host can read a command line.
+    # Horovod puts its pickled settings on one, so the key pickles as a call that looks it up again.
+    Edit(
+        "horovod/runner/common/util/secret.py",
+        "def compute_digest(",
+        """class _JobKey(bytes):
+    def __reduce__(self):
+        return job_key, ()
+
+
+def job_key():
+    if not os.environ.get(HOROVOD_SECRET_KEY):
+        os.environ[HOROVOD_SECRET_KEY] = make_secret_key().hex()
+    return _JobKey(os.environ[HOROVOD_SECRET_KEY].encode())
+
+
+def compute_digest(""",
+    ),
+    Edit("horovod/runner/launch.py", "key=secret.make_secret_key()", "key=secret.job_key()", count=2),
+    # The secret reaches another host through ssh's standard input, or through mpirun, which is told only its name.
+    Edit(
+        "horovod/runner/util/remote.py",
+        "else get_ssh_command(local_command, host, port, identity_file, timeout_s)",
+        """else 'printenv _HOROVOD_SECRET_KEY | ' + get_ssh_command(
+            "'read -r _HOROVOD_SECRET_KEY; export _HOROVOD_SECRET_KEY;' " + local_command,
+            host, port, identity_file, timeout_s)""",
+    ),
+    Edit(
+        "horovod/runner/mpi_run.py",
+        "if env_util.is_exportable(key))",
+        "if env_util.is_exportable(key) or key == '_HOROVOD_SECRET_KEY')",
+    ),
+    # The HTTP servers refuse a request that lacks the secret, whatever its method, before they read its body.
+    Edit(
+        "horovod/runner/http/http_server.py",
+        "    # Override GET handler\n",
+        """    def parse_request(self):
+        from hmac import compare_digest
+        from horovod.runner.common.util.secret import job_key
+        if not super().parse_request():
+            return False
+        if compare_digest(self.headers.get('Horovod-Secret', '').encode(errors='replace'), job_key()):
+            return True
+        self.close_connection = True
+        self.send_status_code(403)
+        return False
+
+""",
+    ),
+    # Both of their clients send it. The one in Python would otherwise hand it to the site's web proxy.
+    Edit(
+        "horovod/runner/http/http_client.py",
+        "from urllib.request import urlopen\n",
+        """from urllib.request import ProxyHandler, build_opener
+
+from horovod.runner.common.util.secret import job_key
+
+
+def urlopen(request):
+    request.add_unredirected_header('Horovod-Secret', job_key().decode())
+    return build_opener(ProxyHandler({})).open(request)
+
+""",
+    ),
+    Edit(
+        "horovod/common/gloo/http_store.cc",
+        "http::Response response = request.send(method, body);",
+        """const char* secret = std::getenv("_HOROVOD_SECRET_KEY");
+      const std::vector<std::string> headers{std::string("Horovod-Secret: ") + (secret ? secret : "")};
+      http::Response response = request.send(method, body, headers);""",
+    ),
+)
+
+EDITS = (*_COMPATIBILITY, *_JOB_SECRET)
+
 
 def apply_edits(source: Path) -> None:
-    for file, old, new in EDITS:
+    for file, old, new, count in EDITS:
         text = (source / file).read_text(encoding="utf-8")
-        assert text.count(old) == 1, f"{file} should hold {old!r} once"
+        assert text.count(old) == count, f"{file} should hold {old!r} {count} time(s)"
         (source / file).write_text(text.replace(old, new), encoding="utf-8")
