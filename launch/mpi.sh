@@ -23,6 +23,7 @@ while (($#)); do
         -n | -np | --ranks) ranks=${2-}; require_count "$1" "$ranks" ;;
         -i | --interface) interface=${2-} ;;
         -h | --help) sed -n '2,9s/^# \?//p' "$0"; exit ;;
+        --) shift; break ;;
         *) break ;;
     esac
     (($# > 1)) || fail "$1 needs a value"
@@ -44,19 +45,26 @@ done < <(sed $'s/^\xef\xbb\xbf//; s/\r//; s/#.*//; s/,/\\n/g' <<<"$listing")
 ((${ranks:=$total} <= total)) || fail "-n $ranks is more than the hosts' $total slots"
 host_list=$(for host in "${hosts[@]}"; do echo "$host:${slots[$host]}"; done | paste -sd,)
 
+# If every host is this machine, the job stays off the network.
+launcher=(env)
+is_local='import sys, horovod.runner.util.network as n; sys.exit(bool(n.filter_local_addresses(sys.argv[1:])))'
+if python -c "$is_local" "${hosts[@]}"; then
+    launcher=(python -m distamp.cluster.loopback) interface=''
+fi
+
+export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1}  # as under horovodrun, also for a program that starts MPI before distamp does
 [[ -z $interface ]] || export NCCL_SOCKET_IFNAME=$interface
 # All variables travel, by name so that no value shows in `ps`, but for those that describe this host or login.
-mapfile -t variables < <(compgen -e | grep -Evx '_|(OLD)?PWD|SHLVL|HOST(NAME)?|DISPLAY|(SSH|DBUS|XDG_SESSION)_.*|XDG_RUNTIME_DIR')
+own='_|(OLD)?PWD|SHLVL|HOST(NAME)?|DISPLAY|(SSH|DBUS|XDG_SESSION)_.*|XDG_RUNTIME_DIR'
+[[ -z ${SLURM_JOB_ID-} ]] || own+='|SLURMD?_.*|CUDA_VISIBLE_DEVICES'  # Slurm sets these on each node
+mapfile -t variables < <(compgen -e | grep -Evx "$own")
 
 mpirun=$(command -v mpirun)  # by its full path, Open MPI finds its daemon on the other hosts
 case $("$mpirun" --version) in
     *'Open MPI'*)
         options=(-H "$host_list" --bind-to none --map-by slot)
         ((EUID)) || options+=(--allow-run-as-root)
-        # ob1, as horovodrun has it: NCCL moves the gradients, and UCX would ignore the interface.
-        [[ ${OMPI_MCA_pml-} ]] || options+=(--mca pml ob1)
         [[ -z $interface ]] || options+=(--mca btl_tcp_if_include "$interface" --mca oob_tcp_if_include "$interface")
-        [[ -z $interface || ${OMPI_MCA_btl-} ]] || options+=(--mca btl '^openib,ofi,uct')
         for name in "${variables[@]}"; do options+=(-x "$name"); done
         ;;
     *HYDRA*)
@@ -65,4 +73,4 @@ case $("$mpirun" --version) in
         ;;
     *) fail "$mpirun is neither Open MPI nor MPICH" ;;
 esac
-exec "$mpirun" -np "$ranks" "${options[@]}" "$(command -v python)" "$project/train.py" "$@"
+exec "${launcher[@]}" "$mpirun" -np "$ranks" "${options[@]}" "$(command -v python)" "$project/train.py" "$@"

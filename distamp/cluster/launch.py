@@ -4,7 +4,7 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from distamp.cluster import hardware, launcher, native_log
+from distamp.cluster import hardware, launcher, loopback, native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.errors import DistampError
 from distamp.internals import versions
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _DEFAULTS = {
     # distamp packs its own buckets. Horovod's fusion depends on timing, and so would the sums' rounding.
     "HOROVOD_FUSION_THRESHOLD": "0",
+    # NCCL moves a GPU's gradients, so MPI needs only shared memory and TCP. Its other transports ignore the choice of
+    # interface, and often do not fit the site's drivers.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib,ofi,uct",
     # Horovod polls MPI in the background. Spinning there would take the cores from the ranks it waits for.
     "OMPI_MCA_mpi_yield_when_idle": "1",
     # No "put": over TCP, its go-ahead waits behind the other rank's whole bucket, and the link runs one way at a time.
@@ -44,6 +48,8 @@ def init() -> "Cluster":
     end_job_on_error()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if launcher.launched_as().is_on_one_host and not launcher.uses_gloo():  # Gloo's launcher picks loopback itself
+        os.environ.update(loopback.SETTINGS)
     versions.require_supported()
     native_log.import_tensorflow()
     try:

@@ -7,11 +7,11 @@ from distamp.errors import DistampError
 
 # Innermost launcher first: mpirun inside a Slurm job sees both sets.
 _VARIABLES = (
-    ("HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_TASKS_PER_NODE"),
 )
 
 
@@ -19,13 +19,16 @@ class Task(NamedTuple):
     rank: int
     size: int
     variable: str  # the one that gave the size
+    is_on_one_host: bool
 
 
 def launched_as() -> Task:
-    for rank, size in _VARIABLES:
+    for rank, size, size_on_host in _VARIABLES:
         if rank in os.environ and size in os.environ:
-            return Task(int(os.environ[rank]), int(os.environ[size]), size)
-    return Task(0, 1, "")
+            is_on_one_host = os.environ.get(size_on_host) == os.environ[size]
+            return Task(int(os.environ[rank]), int(os.environ[size]), size, is_on_one_host)
+    # This process is alone, unless a launcher that is not listed above has started it through PMIx.
+    return Task(0, 1, "", is_on_one_host="PMIX_RANK" not in os.environ)
 
 
 def uses_gloo() -> bool:
@@ -40,9 +43,9 @@ def require_size(joined: int) -> None:
     """Refuses a launch whose tasks did not find each other, and would each train alone."""
     task = launched_as()
     if task.variable and task.size != joined:
-        mend = (
-            "start it with `srun --mpi=pmix` or horovodrun, or ask Slurm for one task"
+        fix = (
+            "start it with launch/slurm.sbatch, `srun --mpi=pmix` or horovodrun, or ask Slurm for one task"
             if task.variable.startswith("SLURM")
             else "use the launcher of the MPI that Horovod was built with, or run `distamp setup` again"
         )
-        raise DistampError(f"the launcher has {task.size} tasks ({task.variable}), but Horovod joined {joined}; {mend}")
+        raise DistampError(f"the launcher has {task.size} tasks ({task.variable}), but Horovod joined {joined}; {fix}")

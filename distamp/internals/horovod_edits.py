@@ -9,7 +9,7 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 class Edit(NamedTuple):
     file: str
-    old: str
+    old: str  # empty for a new file
     new: str
     count: int = 1
 
@@ -159,11 +159,80 @@ def urlopen(request):
     ),
 )
 
-EDITS = (*_COMPATIBILITY, *_JOB_SECRET)
+# A job on one machine must not be reachable from another.
+_LOOPBACK = (
+    # Each server listens only on the address that its clients are told, which on one machine is loopback.
+    Edit("horovod/runner/util/network.py", "def find_port(server_factory):", "def find_port(server_factory, host):"),
+    Edit("horovod/runner/util/network.py", "addr = ('', port)", "addr = (host, port)"),
+    Edit("horovod/runner/http/http_server.py", "=RendezvousHandler):", "=RendezvousHandler, host=''):"),
+    Edit("horovod/runner/http/http_server.py", "def start_server(self):", "def start_server(self, host):"),
+    Edit("horovod/runner/http/http_server.py", "verbose))\n", "verbose), host)\n", count=2),
+    Edit("horovod/runner/launch.py", "start_server()", "start_server(driver_ip)"),
+    Edit("horovod/runner/gloo_run.py", "start_server()", "start_server(server_ip)"),
+    Edit("horovod/runner/gloo_run.py", "rendezvous.start()", "rendezvous.start(host=server_ip)"),
+    Edit("horovod/runner/gloo_run.py", "    global_rendezv_port = rendezvous.start(handler)\n", ""),
+    Edit(
+        "horovod/runner/gloo_run.py",
+        "    run_func_server = None\n",
+        "    global_rendezv_port = rendezvous.start(handler, server_ip)\n    run_func_server = None\n",
+    ),
+    # An elastic worker names its one interface. The services that probe the interfaces need them all.
+    Edit("horovod/runner/common/util/network.py", "import find_port", "import find_port, get_driver_ip"),
+    Edit(
+        "horovod/runner/common/util/network.py",
+        "addr, self._make_handler()))",
+        "addr, self._make_handler()), get_driver_ip([nics]) if isinstance(nics, str) else '')",
+    ),
+    # No MPI has a setting for the address that mpirun listens on, so distamp.cluster.loopback preloads this library.
+    Edit(
+        "horovod/runner/loopback.cc",
+        "",
+        """#include <netinet/in.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+extern "C" int bind(int socket, const sockaddr* address, socklen_t size) noexcept {
+  if (address->sa_family == AF_INET) {
+    auto narrowed = *reinterpret_cast<const sockaddr_in*>(address);
+    if (narrowed.sin_addr.s_addr == htonl(INADDR_ANY)) narrowed.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    return syscall(SYS_bind, socket, &narrowed, sizeof narrowed);
+  }
+  if (address->sa_family == AF_INET6) {
+    auto narrowed = *reinterpret_cast<const sockaddr_in6*>(address);
+    if (IN6_IS_ADDR_UNSPECIFIED(&narrowed.sin6_addr)) narrowed.sin6_addr = in6addr_loopback;
+    return syscall(SYS_bind, socket, &narrowed, sizeof narrowed);
+  }
+  return syscall(SYS_bind, socket, address, size);
+}
+""",
+    ),
+    Edit(
+        "CMakeLists.txt",
+        "# TF\n",
+        """add_library(horovod_loopback MODULE horovod/runner/loopback.cc)
+set_target_properties(horovod_loopback PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY_RELEASE "${CMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE}/horovod/loopback")
+""",
+    ),
+    Edit(
+        "horovod/runner/mpi_run.py",
+        "    if settings.verbose >= 2:\n",
+        """    from horovod.runner.util.network import filter_local_addresses
+    if not filter_local_addresses(host_names):
+        mpirun_command = quote(sys.executable) + ' -m distamp.cluster.loopback ' + mpirun_command
+
+    if settings.verbose >= 2:
+""",
+    ),
+    # distamp chooses the transports, and an option here would override it.
+    Edit("horovod/runner/mpi_run.py", ", '-mca btl ^openib']", "]"),
+)
+
+EDITS = (*_COMPATIBILITY, *_JOB_SECRET, *_LOOPBACK)
 
 
 def apply_edits(source: Path) -> None:
     for file, old, new, count in EDITS:
-        text = (source / file).read_text(encoding="utf-8")
+        text = (source / file).read_text(encoding="utf-8") if old else ""
         assert text.count(old) == count, f"{file} should hold {old!r} {count} time(s)"
         (source / file).write_text(text.replace(old, new), encoding="utf-8")

@@ -11,7 +11,7 @@ import pytest
 from horovod.runner.common.util import codec, network, secret
 from horovod.runner.elastic.rendezvous import create_rendezvous_handler
 from horovod.runner.http.http_client import put_data_into_kvstore, read_data_from_kvstore
-from horovod.runner.http.http_server import KVStoreServer, RendezvousServer
+from horovod.runner.http.http_server import KVStoreServer, RendezvousHandler, RendezvousServer
 
 LOOPBACK = "127.0.0.1"
 
@@ -40,11 +40,13 @@ def driver():
 def port(request, driver):
     if request.param == "function":
         store = KVStoreServer(verbose=0)
-        yield store.start_server()
+        yield store.start_server(LOOPBACK)
         store.shutdown_server()
     else:
         server = RendezvousServer()
-        yield server.start(create_rendezvous_handler(driver)) if request.param == "elastic" else server.start()
+        yield server.start(
+            create_rendezvous_handler(driver) if request.param == "elastic" else RendezvousHandler, LOOPBACK
+        )
         server.stop()
 
 
@@ -68,7 +70,7 @@ def test_a_request_without_the_secret_changes_nothing(port, driver, tmp_path, mo
 
 
 def test_a_service_unpickles_only_what_the_secret_has_signed(tmp_path):
-    service = network.BasicService("test", secret.job_key(), None)
+    service = network.BasicService("test", secret.job_key(), "lo")
     try:
         for name, key in {"stranger": secret.make_secret_key(), "worker": secret.job_key()}.items():
             with socket.create_connection((LOOPBACK, service.get_port())) as peer, peer.makefile("rwb") as stream:

@@ -10,6 +10,18 @@ import json, os, pathlib, socket, sys
 seen = {"arguments": sys.argv[1:], "host": socket.gethostname(), "cores": len(os.sched_getaffinity(0))}
 pathlib.Path(f"echo-{os.getpid()}.json").write_text(json.dumps(seen | {"environment": dict(os.environ)}))
 """
+# A train.py that joins the job and lists its host's listening sockets.
+LISTENING = """
+import os, socket, distamp
+cluster = distamp.init()
+from horovod.common.elastic import notification_manager
+if os.environ.get("HOROVOD_ELASTIC"):
+    notification_manager.init()
+with socket.create_server(("", 0)) as own:
+    assert own.getsockname()[0] == "0.0.0.0", "the user's own socket was moved"
+assert cluster.sum([1]) == cluster.size
+cluster.on_rank_0(lambda: os.system("ss --listening --tcp --udp --numeric --processes --no-header >sockets"))
+"""
 
 
 def project_in(folder):
