@@ -1,7 +1,5 @@
 """A job on one machine listens on loopback or not at all. Host a of the two has a network to tell them apart by."""
 
-import ipaddress
-
 import pytest
 
 import clusters
@@ -22,14 +20,11 @@ def open_ports(inside, folder, launch):
     """What the job has open to other hosts while it runs, and what it has open to this one."""
     project = project_in(folder)
     (project / "train.py").write_text(LISTENING)
-    succeed(inside(project, *launch), NCCL_SOCKET_IFNAME="eth0", OMPI_MCA_btl="^openib")  # as a site sets them
+    site = {"NCCL_SOCKET_IFNAME": "eth0", "OMPI_MCA_btl": "^openib", "LD_PRELOAD": "libm.so.6"}
+    succeed(inside(project, *launch), **site)
     lines = [line for line in (project / "sockets").read_text().splitlines() if "sshd" not in line]
-    local = [line for line in lines if ipaddress.ip_address(address_in(line)).is_loopback]
+    local = [line for line in lines if clusters.is_local(line)]
     return [line for line in lines if line not in local], local
-
-
-def address_in(line):
-    return line.split()[4].rpartition(":")[0].strip("[]").replace("*", "::")
 
 
 @pytest.mark.parametrize(

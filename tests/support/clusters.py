@@ -39,12 +39,15 @@ def _cluster(script, folder, *settings):
 def slurm(folder):
     """Yields a function from a working directory and a command to the command that runs it in the cluster."""
     require(SLURM_PROGRAMS, "slurmctld slurmd slurm-client munge libpmix-dev iproute2")
-    # The two nodes are one host with no network, which MPI would not find out by itself.
-    mpi = ("OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo")
-    return _cluster("slurm.sh", folder, f"SLURM_CONF={folder}/slurm.conf", *mpi)
+    return _cluster("slurm.sh", folder, f"SLURM_CONF={folder}/slurm.conf")
 
 
 def two_hosts(folder):
     """Likewise, on host a."""
     require(("sshd", "ssh", "ip"), "openssh-server iproute2")
     return _cluster("two_hosts.sh", folder)
+
+
+def is_local(socket):
+    """Whether a line of `ss` is that of a socket on loopback."""
+    return socket.split()[4].startswith(("127.", "[::1]"))
