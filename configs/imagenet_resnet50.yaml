@@ -1,5 +1,7 @@
-# sbatch -N 8 launch/slurm.sbatch configs/imagenet_resnet50.yaml data.path=FOLDER_FROM_DISTAMP_PACK
+# sbatch -N 8 --gpus-per-node=8 launch/slurm.sbatch configs/imagenet_resnet50.yaml data.path=FOLDER_FROM_DISTAMP_PACK
 # Not run to the end. This is the linear-scaling recipe of Goyal et al. 2017, who report 76.3% up to a batch of 8,192.
+# They had 32 images on each GPU, which batch norm sees; for the same, pass batch.per_rank=32 batch.accumulate=4.
+# Their warm-up starts from a rate of 0.1, and this one from zero.
 # For the records of TensorFlow's own ImageNet script, add data.label_offset=1.
 data: {name: tfrecord, path: data/imagenet, size: 224, augment: [resized_crop, flip, normalize]}
 model: {name: resnet50}
