@@ -23,8 +23,10 @@ COPY distamp/internals distamp/internals
 RUN distamp setup ${CUDA_VERSION:+--cuda}
 
 FROM ${RUNTIME_IMAGE}
+# Without the verbs library and its drivers, NCCL passes over InfiniBand and takes TCP.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-    ca-certificates python3 && rm -rf /var/lib/apt/lists/* && useradd --create-home distamp
+    ca-certificates python3 libibverbs1 ibverbs-providers librdmacm1 \
+    && rm -rf /var/lib/apt/lists/* && useradd --create-home distamp
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 COPY . /app

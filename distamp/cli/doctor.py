@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import distamp
 from distamp.cli.installation import Installation
-from distamp.cluster import launcher
+from distamp.cluster import launcher, network
 from distamp.cluster.job import JOIN_SECONDS, deadline
+from distamp.internals import versions
 
 if TYPE_CHECKING:
     from distamp.cluster.collectives import Cluster
@@ -30,7 +31,11 @@ def examine() -> None:
 
     with deadline(JOIN_SECONDS):
         cluster = distamp.init()
-        problems = [*_compare_ranks(cluster, installation.facts), *_time_allreduce(cluster)]
+        problems = [
+            *_compare_ranks(cluster, installation.facts),
+            *_check_infiniband(cluster),
+            *_time_allreduce(cluster),
+        ]
     if is_first:
         _say("", *[f"problem: {problem}" for problem in problems] or ["no problems found"])
     cluster.gather("rank 0 has reported")
@@ -38,10 +43,10 @@ def examine() -> None:
 
 
 def _compare_ranks(cluster: "Cluster", facts: dict[str, str]) -> list[str]:
-    seat = cluster.seat
+    hardware = cluster.hardware
     cores = f"{cluster.threads} of {len(os.sched_getaffinity(0))} cores"
-    half = f"fast in {' and '.join(seat.fast_modes)}" if seat.fast_modes else "no fast half precision"
-    line = f"rank {cluster.rank:<9} {seat.host}, {seat.description}, {cores}, {half}"
+    half = f"fast in {' and '.join(hardware.fast_modes)}" if hardware.fast_modes else "no fast half precision"
+    line = f"rank {cluster.rank:<9} {hardware.host}, {hardware.description}, {cores}, {half}"
     lines, all_facts, threads = zip(*cluster.gather([line, facts, cluster.threads]), strict=True)
     if cluster.rank == 0:
         _say("", *lines)
@@ -53,6 +58,12 @@ def _compare_ranks(cluster: "Cluster", facts: dict[str, str]) -> list[str]:
     if cluster.on_gpu and min(threads) < 2:
         problems["cores"] = "a rank has one core to feed its GPU; pass --bind-to none to mpirun, or -c to srun"
     return list(problems.values())
+
+
+def _check_infiniband(cluster: "Cluster") -> list[str]:
+    uses_nccl = cluster.on_gpu or versions.is_cuda_build()
+    found = dict(cluster.gather([cluster.hardware.host, network.infiniband_problem() if uses_nccl else None]))
+    return [f"NCCL falls back to TCP on {host}: {problem}" for host, problem in found.items() if problem]
 
 
 def _time_allreduce(cluster: "Cluster") -> list[str]:

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from distamp.cli import toolchain
+from distamp.cluster.gpu_support import CUDNN_FOR_ALL
 from distamp.cluster.hardware import driver_gpus
 from distamp.errors import DistampError
 from distamp.internals import versions
@@ -51,8 +52,10 @@ def _install_open_mpi() -> Path:
 def _prepare_cuda() -> dict[str, str]:
     """Installs TensorFlow's CUDA libraries, and returns the settings that link Horovod to their NCCL."""
     toolkit = toolchain.find_cuda()
-    tensorflow = f"tensorflow[and-cuda]=={versions.installed('tensorflow')}"
-    _run("installing TensorFlow's CUDA libraries", *PIP, "install", tensorflow)
+    packages = [f"tensorflow[and-cuda]=={versions.installed('tensorflow')}"]
+    if not versions.installed("nvidia-cudnn-cu12"):  # one that the user has chosen stays
+        packages.append(CUDNN_FOR_ALL)
+    _run("installing TensorFlow's CUDA libraries", *PIP, "install", *packages)
     nccl = Path(sysconfig.get_path("platlib"), "nvidia", "nccl")
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from distamp.cluster.devices import Seat
+from distamp.cluster.devices import Hardware
 from distamp.errors import DistampError
 
 HOST = "/CPU:0"
@@ -33,7 +33,7 @@ class Cluster:
     local_rank: int
     on_gpu: bool
     threads: int
-    seat: Seat
+    hardware: Hardware
     fast_modes: Sequence[str]  # those that every rank gains from
     serial_numbers: Iterator[int] = field(default_factory=itertools.count, repr=False)  # for naming collectives
 

@@ -43,11 +43,11 @@ def bind(local_rank: int, cores_of_local_ranks: Sequence[set[int]]) -> None:
 
     Unbound, the kernel often wakes two ranks that have just met in an exchange on the same core.
     """
-    allowed, gpus, wish = cores_of_local_ranks[local_rank], driver_gpus(), os.environ.get("DISTAMP_BIND")
+    allowed, gpus, choice = cores_of_local_ranks[local_rank], driver_gpus(), os.environ.get("DISTAMP_BIND")
     share = len(allowed) // len(cores_of_local_ranks)
-    if gpus and wish == "1":
+    if gpus and choice == "1":
         cores = cores_near(gpus[local_rank % len(gpus)]) & allowed
-    elif not gpus and wish != "0" and all(cores == allowed for cores in cores_of_local_ranks):
+    elif not gpus and choice != "0" and all(cores == allowed for cores in cores_of_local_ranks):
         cores = set(sorted(allowed)[local_rank * share :][:share])
     else:
         return

@@ -79,18 +79,22 @@ def init() -> "Cluster":
         sharers = neighbours.allgather(os.sched_getaffinity(0))
 
     # Both come before the first tensor, which fixes TensorFlow's devices and pools.
-    seat = devices.take_seat(hvd.local_rank())
+    asks_nccl = hvd.nccl_built() and hvd.local_size() < hvd.size() and hvd.local_rank() == 0  # once on each host
+    mine = devices.choose_hardware(hvd.local_rank(), asks_nccl=asks_nccl)
     threads = devices.share_cores(sharers)
-    seats = [devices.Seat(*other) for other in gather(seat)]
-    devices.check_seats(seats, has_nccl=hvd.nccl_built())
+    ranks = [devices.Hardware(*other) for other in gather(mine)]
+    devices.check_hardware(ranks, has_nccl=hvd.nccl_built())
+    if hvd.rank() == 0:
+        for notice in devices.notices_of(ranks):
+            print(notice, flush=True)
     return Cluster(
         rank=hvd.rank(),
         size=hvd.size(),
         local_rank=hvd.local_rank(),
-        on_gpu=seat.gpu is not None,
+        on_gpu=mine.gpu is not None,
         threads=threads,
-        seat=seat,
-        fast_modes=[mode for mode in seat.fast_modes if all(mode in other.fast_modes for other in seats)],
+        hardware=mine,
+        fast_modes=[mode for mode in mine.fast_modes if all(mode in other.fast_modes for other in ranks)],
     )
 
 

@@ -35,7 +35,7 @@ def measure_usage(cluster: Cluster, total: StepTime, flops: float, *, is_half: b
         cluster.gather([total.input / total.whole, total.exchange / total.whole, flops / total.whole, memory])
     )
     inputs, exchanges, rates, memories = rows.T
-    peak = next((peak for name, peak in _PEAKS.items() if name in cluster.seat.description), None)
+    peak = next((peak for name, peak in _PEAKS.items() if name in cluster.hardware.description), None)
     # One rank that waits for input makes the others wait in the exchange, and only the last to come times the network.
     is_network_bound = exchanges.min() > EXCHANGE_BOUND
     return {

@@ -35,6 +35,7 @@ def test_the_cpu_image_trains_on_two_ranks(tmp_path):
 
     assert inside("id", "-un") == "distamp"
     assert inside("find", "/app", "-name", "id_rsa", "-o", "-name", ".env", "-o", "-name", ".netrc") == ""
+    inside("python", "-c", "import ctypes; ctypes.CDLL('libibverbs.so.1'); ctypes.CDLL('libmlx5.so.1')")
     inside("launch/local.sh", "-n", "2", "run_dir=runs/a")
     summary = json.loads(inside("cat", "runs/a/summary.json"))
     assert summary["world_size"] == 2 and summary["eval"]["accuracy"] > 0.85

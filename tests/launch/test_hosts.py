@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 import clusters
-from launching import TINY, TRAIN, environment, python, succeed, summary_of
+from launching import TINY, TRAIN, environment, fail, python, succeed, summary_of
+from pretend import fake_driver, with_gpus
 from projects import AWKWARD, echoing_project, project_in, take_echoes
 
 pytestmark = pytest.mark.xdist_group("hosts")
@@ -79,3 +80,14 @@ def test_the_jobs_secret_reaches_the_other_host_but_no_command_line(inside, tmp_
     (settings,) = [line.split()[-1] for line in commands.splitlines() if b"task_fn" in line]
     assert key == other and key not in commands + (tmp_path / "ps").read_bytes()
     assert b"job_key" in base64.b64decode(settings) and key not in base64.b64decode(settings)
+
+
+def test_a_job_names_nccls_network_and_the_doctor_finds_infiniband_that_it_cannot_load(inside, tmp_path):
+    (tmp_path / "infiniband/mlx5_0/ports/1").mkdir(parents=True)
+    (tmp_path / "infiniband/mlx5_0/ports/1/state").write_text("4: ACTIVE\n")
+    driver, job = fake_driver(tmp_path), {"has_nccl": True, "ranks": 2, "launcher": ["-H", "a:1,b:1"]}
+    output = succeed(inside(tmp_path, *with_gpus(1, **job)), **driver | {"FAKE_ADAPTERS": "1"})
+    assert output.count("NCCL uses") == output.count("NCCL uses InfiniBand or RoCE\n") == 1
+    output = fail(inside(tmp_path, *with_gpus(1, "doctor", **job)), **driver)
+    assert output.count("NCCL uses TCP, because InfiniBand (mlx5_0) is up, but libibverbs finds no adapter") == 1
+    assert all(f"problem: NCCL falls back to TCP on {host}: " in output for host in "ab")

@@ -16,7 +16,7 @@ def test_each_rank_has_one_gpu_of_its_own(cluster):
     import tensorflow as tf
 
     assert len(tf.config.list_logical_devices("GPU")) == 1
-    assert len({tuple(seat) for seat in cluster.gather(cluster.seat[:2])}) == cluster.size
+    assert len({tuple(hardware) for hardware in cluster.gather(cluster.hardware[:2])}) == cluster.size
 
 
 def test_batches_arrive_on_the_gpu(cluster):
