@@ -71,7 +71,7 @@ else
     echo "job $id asked for no GPUs, so it goes back to the queue for $default_gpus on each node"
     trap '' TERM  # Slurm ends a job that is requeued, and two commands must follow
     scontrol requeuehold "$id"
-    scontrol update JobId="$id" Gres="gpu:$default_gpus" MinCPUsNode=$((default_gpus * SLURM_CPUS_PER_GPU)) || {
+    scontrol update JobId="$id" Gres="gpu:$default_gpus" MinCPUsNode=$((default_gpus * ${SLURM_CPUS_PER_GPU:-8})) || {
         scancel "$id"
         fail "Slurm refuses that; submit the job with --gpus-per-node=N, which is 0 for CPUs"
     }

@@ -14,6 +14,7 @@ from distamp.internals import versions
 SETTINGS = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",  # Open MPI 5 still takes this name for `sm`
+    "OMPI_MCA_ess_singleton_isolated": "1",  # Open MPI 4 would start a daemon for a lone process
     "UCX_TLS": "self,sm",  # MPICH has either UCX or libfabric
     "FI_TCP_IFACE": "lo",
     "FI_SOCKETS_IFACE": "lo",

@@ -11,7 +11,7 @@ class Edit(NamedTuple):
     file: str
     old: str  # empty for a new file
     new: str
-    count: int = 1
+    times: int = 1
 
 
 _COMPATIBILITY = (
@@ -104,14 +104,19 @@ def job_key():
 
 def compute_digest(""",
     ),
-    Edit("horovod/runner/launch.py", "key=secret.make_secret_key()", "key=secret.job_key()", count=2),
+    Edit("horovod/runner/launch.py", "key=secret.make_secret_key()", "key=secret.job_key()", times=2),
     # The secret reaches another host through ssh's standard input, or through mpirun, which is told only its name.
     Edit(
         "horovod/runner/util/remote.py",
         "else get_ssh_command(local_command, host, port, identity_file, timeout_s)",
         """else 'printenv _HOROVOD_SECRET_KEY | ' + get_ssh_command(
-            "'read -r _HOROVOD_SECRET_KEY; export _HOROVOD_SECRET_KEY;' " + local_command,
-            host, port, identity_file, timeout_s)""",
+            _reading_the_secret(local_command), host, port, identity_file, timeout_s)
+
+
+def _reading_the_secret(command):
+    from shlex import quote, split
+    script = 'read -r _HOROVOD_SECRET_KEY; export _HOROVOD_SECRET_KEY; ' + ' '.join(split(command))
+    return quote('sh -c ' + quote(script))  # the login shell may be csh""",
     ),
     Edit(
         "horovod/runner/mpi_run.py",
@@ -166,7 +171,7 @@ _LOOPBACK = (
     Edit("horovod/runner/util/network.py", "addr = ('', port)", "addr = (host, port)"),
     Edit("horovod/runner/http/http_server.py", "=RendezvousHandler):", "=RendezvousHandler, host=''):"),
     Edit("horovod/runner/http/http_server.py", "def start_server(self):", "def start_server(self, host):"),
-    Edit("horovod/runner/http/http_server.py", "verbose))\n", "verbose), host)\n", count=2),
+    Edit("horovod/runner/http/http_server.py", "verbose))\n", "verbose), host)\n", times=2),
     Edit("horovod/runner/launch.py", "start_server()", "start_server(driver_ip)"),
     Edit("horovod/runner/gloo_run.py", "start_server()", "start_server(server_ip)"),
     Edit("horovod/runner/gloo_run.py", "rendezvous.start()", "rendezvous.start(host=server_ip)"),
@@ -232,7 +237,7 @@ EDITS = (*_COMPATIBILITY, *_JOB_SECRET, *_LOOPBACK)
 
 
 def apply_edits(source: Path) -> None:
-    for file, old, new, count in EDITS:
+    for file, old, new, times in EDITS:
         text = (source / file).read_text(encoding="utf-8") if old else ""
-        assert text.count(old) == count, f"{file} should hold {old!r} {count} time(s)"
+        assert text.count(old) == times, f"{file} should hold {old!r} {times} time(s)"
         (source / file).write_text(text.replace(old, new), encoding="utf-8")

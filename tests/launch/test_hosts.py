@@ -71,13 +71,17 @@ def test_the_jobs_secret_reaches_the_other_host_but_no_command_line(inside, tmp_
     """A stand-in for ssh notes the commands that come before the ranks'."""
     (tmp_path / "ssh").write_text(f'#!/bin/sh\necho "$@" >>commands\nexec {shutil.which("ssh")} "$@"\n')
     (tmp_path / "ssh").chmod(0o755)
-    rank = "import distamp, os; distamp.init(); os.system('printenv _HOROVOD_SECRET_KEY >>keys; ps -eww -o args >>ps')"
+    rank = (
+        "import distamp, os, sys; distamp.init(); open('arguments', 'a').write(ascii(sys.argv[1:])); "
+        "os.system('printenv _HOROVOD_SECRET_KEY >>keys; ps -eww -o args >>ps')"
+    )
     launcher = ["--gloo", "--disable-cache", "-H", "a:1,b:1"]
     path = f"PATH={tmp_path}:{environment()['PATH']}"
-    succeed(inside(tmp_path, path, *python("-c", rank, ranks=2, launcher=launcher)))
+    succeed(inside(tmp_path, path, *python("-c", rank, ranks=2, launcher=launcher), *AWKWARD))
+    assert (tmp_path / "arguments").read_text() == ascii(AWKWARD) * 2
     key, other = (tmp_path / "keys").read_bytes().split()
     commands = (tmp_path / "commands").read_bytes()
-    (settings,) = [line.split()[-1] for line in commands.splitlines() if b"task_fn" in line]
+    (settings,) = [line.split()[-1].rstrip(b"'") for line in commands.splitlines() if b"task_fn" in line]
     assert key == other and key not in commands + (tmp_path / "ps").read_bytes()
     assert b"job_key" in base64.b64decode(settings) and key not in base64.b64decode(settings)
 

@@ -20,8 +20,8 @@ def open_ports(inside, folder, launch):
     """What the job has open to other hosts while it runs, and what it has open to this one."""
     project = project_in(folder)
     (project / "train.py").write_text(LISTENING)
-    site = {"NCCL_SOCKET_IFNAME": "eth0", "OMPI_MCA_btl": "^openib", "LD_PRELOAD": "libm.so.6"}
-    succeed(inside(project, *launch), **site)
+    site = ("NCCL_SOCKET_IFNAME=eth0", "OMPI_MCA_btl=^openib", "LD_PRELOAD=libm.so.6")
+    succeed(inside(project, *site, *launch))
     lines = [line for line in (project / "sockets").read_text().splitlines() if "sshd" not in line]
     local = [line for line in lines if clusters.is_local(line)]
     return [line for line in lines if line not in local], local

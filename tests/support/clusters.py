@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from distamp.cluster import loopback
 from launching import started, wait_for
 
 HERE = Path(__file__).parent
@@ -32,7 +33,8 @@ def _cluster(script, folder, *settings):
         (first,) = psutil.Process(process.pid).children()
         yield lambda cwd, *command: [
             *("nsenter", f"--target={first.pid}", "--net", "--uts", "--mount", "--pid", f"--wdns={cwd}"),
-            *("env", *settings, *map(str, command)),
+            # An earlier test may have joined a job of one in this process, and so have set these.
+            *("env", *(f"--unset={name}" for name in loopback.SETTINGS), *settings, *map(str, command)),
         ]
 
 
