@@ -31,7 +31,7 @@ image=${DISTAMP_CONTAINER-}
 id=$SLURM_JOB_ID arguments=()
 export DISTAMP_RUN_DIR=runs/job-${SLURM_ARRAY_JOB_ID:-$id} DISTAMP_STOP_FILE=$project/.stopped-$id
 while (($#)) && [[ $1 != --sweep ]]; do
-    if [[ ${SLURM_ARRAY_TASK_ID-} && $1 == run_dir=* ]]; then
+    if [[ ${SLURM_ARRAY_TASK_ID-} && $1 == run_dir=?* ]]; then
         DISTAMP_RUN_DIR=${1#run_dir=}  # the folder for the array's runs
     else
         arguments+=("$1")

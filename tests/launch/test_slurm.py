@@ -154,6 +154,15 @@ def test_term_lets_the_ranks_save_and_requeues_only_a_preempted_job(queue, plugi
     assert len(list(run_dir.glob("saved-*"))) == nodes, queue.logs()
 
 
+@pytest.mark.slow
+def test_a_job_that_fails_after_a_preemption_is_not_requeued_again(queue):
+    (queue.project / "train.py").write_text(f"{PATIENT}sys.exit(3)\n")
+    job = queue.submit("--gres=gpu:1", SCRIPT)
+    queue.wait_until(lambda: list(queue.project.glob("runs/*/started-*")))
+    queue.preempt()
+    assert queue.outcome(job) == ("FAILED", 1)
+
+
 def test_a_job_that_is_cancelled_while_it_saves_stays_cancelled(queue):
     (queue.project / "train.py").write_text(PATIENT.replace("SIGTERM, save", "SIGTERM, signal.SIG_IGN"))
     job = queue.submit("--gres=gpu:1", SCRIPT)
