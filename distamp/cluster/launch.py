@@ -1,13 +1,13 @@
 """Joins the job."""
 
 import functools
-import importlib.util
 import os
 from typing import TYPE_CHECKING
 
-from distamp.cluster import hardware, launcher, native_log
+from distamp.cluster import hardware, launcher, loopback, native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.errors import DistampError
+from distamp.internals import versions
 
 if TYPE_CHECKING:
     from distamp.cluster.collectives import Cluster
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _DEFAULTS = {
     # distamp packs its own buckets. Horovod's fusion depends on timing, and so would the sums' rounding.
     "HOROVOD_FUSION_THRESHOLD": "0",
+    # NCCL moves a GPU's gradients, so MPI needs only shared memory and TCP. Its other transports ignore the choice of
+    # interface, and often do not fit the site's drivers.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^openib,ofi,uct",
     # Horovod polls MPI in the background. Spinning there would take the cores from the ranks it waits for.
     "OMPI_MCA_mpi_yield_when_idle": "1",
     # No "put": over TCP, its go-ahead waits behind the other rank's whole bucket, and the link runs one way at a time.
@@ -44,10 +48,17 @@ def init() -> "Cluster":
     end_job_on_error()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if importlib.util.find_spec("horovod") is None:
-        raise DistampError("Horovod is not installed in this environment; run `distamp setup`")
+    if launcher.launched_as().is_on_one_host and not launcher.uses_gloo():  # Gloo's launcher picks loopback itself
+        os.environ.update(loopback.SETTINGS)
+    versions.require_supported()
     native_log.import_tensorflow()
-    import horovod.tensorflow as hvd
+    try:
+        import horovod.tensorflow as hvd
+    except Exception as error:  # TensorFlow has a type of its own for a library that does not load
+        raise DistampError(
+            f"Horovod does not load ({error}); load the modules that `distamp setup` ran with, "
+            "or run `distamp setup --rebuild`"
+        ) from None
 
     from distamp.cluster import devices
     from distamp.cluster.collectives import Cluster, gather
@@ -68,18 +79,22 @@ def init() -> "Cluster":
         sharers = neighbours.allgather(os.sched_getaffinity(0))
 
     # Both come before the first tensor, which fixes TensorFlow's devices and pools.
-    seat = devices.take_seat(hvd.local_rank())
+    asks_nccl = hvd.nccl_built() and hvd.local_size() < hvd.size() and hvd.local_rank() == 0  # once on each host
+    mine = devices.choose_hardware(hvd.local_rank(), asks_nccl=asks_nccl)
     threads = devices.share_cores(sharers)
-    seats = [devices.Seat(*other) for other in gather(seat)]
-    devices.check_seats(seats, has_nccl=hvd.nccl_built())
+    ranks = [devices.Hardware(*other) for other in gather(mine)]
+    devices.check_hardware(ranks, has_nccl=hvd.nccl_built())
+    if hvd.rank() == 0:
+        for notice in devices.notices_of(ranks):
+            print(notice, flush=True)
     return Cluster(
         rank=hvd.rank(),
         size=hvd.size(),
         local_rank=hvd.local_rank(),
-        on_gpu=seat.gpu is not None,
+        on_gpu=mine.gpu is not None,
         threads=threads,
-        seat=seat,
-        fast_modes=[mode for mode in seat.fast_modes if all(mode in other.fast_modes for other in seats)],
+        hardware=mine,
+        fast_modes=[mode for mode in mine.fast_modes if all(mode in other.fast_modes for other in ranks)],
     )
 
 
