@@ -1,29 +1,33 @@
 # make train        set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
 # make test         set up, then run the tests
+# make test-slow    the tests that take long: the examples through a kill, and some of Slurm's
 # make test-builds  installs from nothing, the Docker image and the CUDA build; slow, and needs the network
 # make test-gpus    the tests that need two GPUs
-# make lint         ruff and mypy
+# make lint         ruff, mypy and the import linter
 # make setup        the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
 PYTHON ?= python3
 READY := .venv/ready$(if $(CUDA),-cuda)
 RUN := PATH="$$PWD/.venv/bin:$$PATH"
 
-.PHONY: train test test-builds test-gpus lint setup
+.PHONY: train test test-slow test-builds test-gpus lint setup
 
 train: $(READY)
 	$(RUN); launch/local.sh $(ARGS)
 
 test: $(READY)
-	$(RUN); python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(RUN); python -m pytest --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+
+test-slow: $(READY)
+	$(RUN); python -m pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 test-builds: $(READY)
 	$(RUN); python -m pytest tests/builds $(ARGS)
 
 test-gpus: $(READY)
-	$(RUN); horovodrun -np 2 python -m pytest -x -m gpu tests/ranks $(ARGS)
+	$(RUN); horovodrun -np 2 python -m pytest -x -m gpu tests/step/ranks/test_gpus.py $(ARGS)
 
 lint: $(READY)
-	$(RUN); ruff check . && ruff format --check . && mypy
+	$(RUN); ruff check . && ruff format --check . && mypy && lint-imports --no-cache
 
 setup: $(READY)
 

@@ -2,10 +2,10 @@
 
 import sys
 
-import distamp
+from distamp.cluster.launch import init
 
 if __name__ == "__main__":
-    cluster = distamp.init()
+    cluster = init()
     (total,) = cluster.sum([cluster.rank + 1.0])
     if (cluster.size, total) != (2, 3.0):
         sys.exit(f"expected 1 + 2 from two ranks, but got {total} from {cluster.size}")

@@ -29,7 +29,9 @@ class UserPipeline:
             self._count = _count(self.records)
         # Arrays in memory, from which a whole batch can be fetched at once by its indices.
         self.gather: Any = maps[0] if maps and getattr(maps[0], "func", None) is datasets.gather else None
-        self.is_plain = self.gather is not None and len(self._maps) == 1 and not varies(self._examples(self.records).element_spec)
+        self.is_plain = (
+            self.gather is not None and len(self._maps) == 1 and not varies(self._examples(self.records).element_spec)
+        )
 
     @classmethod
     def of_examples(cls, dataset: tf.data.Dataset) -> "UserPipeline":

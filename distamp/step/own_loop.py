@@ -104,7 +104,10 @@ class OwnLoop:
                 inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in model.inputs]
                 model(inputs if len(inputs) > 1 else inputs[0], training=True)
 
-        with graphs.outside_the_trace(), contextlib.suppress(AttributeError, ValueError):  # a subclass does not know its inputs
+        with (
+            graphs.outside_the_trace(),
+            contextlib.suppress(AttributeError, ValueError),
+        ):  # a subclass does not know its inputs
             flow = Dataflow(tf.function(forward, autograph=False).get_concrete_function().graph)
             return flow if flow.writes else None
         return None
