@@ -40,7 +40,7 @@ def padded_to_size(batch: Any, sizes: Sequence[int] = ()) -> Any:
         if None not in tensor.shape.as_list()[1:]:
             return tensor
         lengths = tf.shape(tensor)
-        padded = tf.gather(choices, tf.minimum(tf.searchsorted(choices, lengths), len(choices) - 1))
+        padded = tf.gather(choices, tf.minimum(tf.searchsorted(choices, lengths), choices.shape[0] - 1))
         is_padded = [axis > 0 and size is None for axis, size in enumerate(tensor.shape)]
         added = tf.where(is_padded, tf.maximum(padded - lengths, 0), 0)
         filler = tf.zeros((), tensor.dtype)

@@ -21,7 +21,7 @@ from distamp.data.decoding import Decoder
 from distamp.data.padding import padded_to_size, varies, with_padding_weights
 from distamp.data.sampler import Sampler, Shard, uniform
 from distamp.data.source import Array, DataSet, EncodedImages, Spec, read_checked, specs_of
-from distamp.data.user_pipeline import UserPipeline
+from distamp.data.user_pipeline import UserPipeline, shuffled
 from distamp.errors import DistampError
 from distamp.structure import map_leaves
 
@@ -107,7 +107,7 @@ class Batches:
             buffer, (epoch, offset) = source.shuffle_buffer(), divmod(self._start, count)
             source.skip_epochs(epoch)
             seeds = tf.data.Dataset.counter(sampler.seed * 100_003 + epoch + 1)
-            stream = seeds.flat_map(_plain(lambda seed: records.shuffle(buffer, seed, False))).skip(offset)
+            stream = seeds.flat_map(_plain(lambda seed: shuffled(records, buffer, seed))).skip(offset)
         else:
             stream = records.concatenate(
                 records.take(1).flat_map(_plain(lambda *one: tf.data.Dataset.from_tensors(one).repeat()))

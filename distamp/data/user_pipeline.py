@@ -117,6 +117,12 @@ class UserPipeline:
         return map_leaves(lambda *tensors: [np.asarray(tensor) for tensor in tensors], *self._examples(records))
 
 
+def shuffled(records: tf.data.Dataset, buffer: int, seed: tf.Tensor) -> tf.data.Dataset:
+    """For a `flat_map` over epochs. The order follows from `seed` alone."""
+    tf.compat.v1.get_default_graph().seed = 1  # in the place of the global seed, which may differ between ranks
+    return records.shuffle(buffer, seed, reshuffle_each_iteration=False)
+
+
 def _count(records: tf.data.Dataset) -> int:
     count = int(records.cardinality())
     if count == tf.data.INFINITE_CARDINALITY:

@@ -1,6 +1,7 @@
 """A function that is called at every step."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,8 @@ class Compiled:
         xla: bool,
         first_time: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        self._exact = tf.function(function, jit_compile=xla, autograph=False)
-        self._relaxed = tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
+        self._exact = functools.partial(tf.function, function, jit_compile=xla, autograph=False)
+        self._relaxed = self._exact(reduce_retracing=True)
         self._first_time = first_time
         self._traces: dict[tuple[Any, ...], Any] = {}
         self._have_run: set[tuple[Any, ...]] = set()
@@ -51,12 +52,12 @@ class Compiled:
     def trace(self, *arguments: Any) -> Any:
         signature = _signature(arguments, [])
         if signature not in self._traces:
-            function = self._exact if len(self._traces) < MOST_EXACT_TRACES else self._relaxed
+            function = self._exact() if len(self._traces) < MOST_EXACT_TRACES else self._relaxed
             with self._first_time():
                 try:
                     self._traces[signature] = function.get_concrete_function(*arguments)
                 except TraceAgain:
-                    self._traces[signature] = function.get_concrete_function(*arguments)
+                    self._traces[signature] = self._exact().get_concrete_function(*arguments)
         return self._traces[signature]
 
 

@@ -11,6 +11,7 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 __all__ = ["is_op_determinism_enabled"]
 
@@ -51,6 +52,23 @@ def outside_the_trace() -> Iterator[None]:
             yield
     finally:
         graph._variable_creator_stack = creators
+
+
+def making_variables_at_once() -> contextlib.AbstractContextManager[None]:
+    """A layer that is built during a trace gets its first weights then, and not when the trace first runs."""
+
+    def make(make_later: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        if tf.is_symbolic_tensor(options["initial_value"]):
+            return make_later(**options)
+        with outside_the_trace():
+            return default_variable_creator_v2(None, **options)
+
+    return tf.variable_creator_scope(make)
+
+
+def variables_used_in(graph: tf.Graph) -> list[tf.Variable]:
+    """So far, in a graph that is still being traced."""
+    return list(graph._watched_variables)
 
 
 def is_under_xla() -> bool:

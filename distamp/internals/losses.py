@@ -33,8 +33,10 @@ def watch_logits(watch: Callable[[tf.Tensor], None]) -> None:
     call = keras.Loss.__call__
 
     def watched(loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        if getattr(loss, "from_logits", False) and tf.is_tensor(y_pred) and not hasattr(y_pred, "_keras_logits"):
-            watch(y_pred)
+        if getattr(loss, "_fn_kwargs", {}).get("from_logits") and isinstance(y_pred, tf.Tensor):
+            is_symbolic_softmax = not tf.executing_eagerly() and y_pred.op.type == "Softmax"
+            if not (hasattr(y_pred, "_keras_logits") or is_symbolic_softmax):
+                watch(y_pred)
         return call(loss, y_true, y_pred, sample_weight)
 
     keras.Loss.__call__ = watched

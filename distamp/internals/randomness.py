@@ -137,6 +137,8 @@ class _OpSeed(int):
 
 
 def _op_seeds(stock: Callable[..., Any], own_seed: int | None) -> Any:
+    if _active.stream and own_seed is None and not tf.executing_eagerly():
+        return None, None  # or tf.data would warn of a global seed that nothing uses
     seed, seed2 = stock(own_seed)
     if _active.stream and isinstance(own_seed, int):
         seed2 = _OpSeed(seed2)

@@ -168,6 +168,8 @@ class Fit:
         return stock(logs)
 
     def before_training(self) -> None:
+        for optimizer in optimizers_of(self.model).values():  # a callback of rank 0 alone may build it to load a file
+            optimizer.builds_alone = True
         if self.epochs:
             self.epochs.next_epoch = max(self._first_epoch, *init().gather(self.epochs.next_epoch))
             self.epochs.is_in_step = True
@@ -242,8 +244,7 @@ class Fit:
     def _train(self, iterator: Iterator[Any]) -> Any:
         self.has_passed_over, self._has_updated = self.is_passing_over(), False
         if self.has_passed_over:
-            self.keeper.pass_over()
-            return self.model.get_metrics_result()
+            return self.keeper.pass_over()
         if self.keeper:
             self.keeper.catch_up(iterator)
         for batch in self._batches(iterator):

@@ -22,6 +22,7 @@ from distamp.errors import DistampError
 from distamp.internals import trainer
 from distamp.library.fit import Fit, fit_of, optimizers_of
 from distamp.library.steps import CustomStep
+from distamp.run.scores import as_scores
 from distamp.run.state import State
 from distamp.run.storage import Storage
 from distamp.run.timing import Periodic
@@ -139,8 +140,9 @@ class SaveAndResume(keras.callbacks.Callback):
         self._storage.arrays.clear()
         self._job.watchdog.expect_progress()
 
-    def pass_over(self) -> None:
+    def pass_over(self) -> dict[str, Any]:
         self.batches_to_pass_over -= 1
+        return dict(self._place["logs"])
 
     def catch_up(self, iterator: Iterator[Any]) -> None:
         while self._batches_to_read:
@@ -197,6 +199,7 @@ class SaveAndResume(keras.callbacks.Callback):
     def _save(self) -> None:
         watchdog.arrive()
         self._best.take()
+        self._place["logs"] = as_scores(self._fit.step.reported)
         self._state.require_sound(self._storage.progress.step)
         self._storage.save(self._state)
         self._periodic.restart()

@@ -16,7 +16,7 @@ from distamp.data.padding import padded_to_size, varies, with_padding_weights
 from distamp.data.pipeline import prefetched
 from distamp.data.sampler import Sampler
 from distamp.data.source import Array, as_batch
-from distamp.data.user_pipeline import UserPipeline
+from distamp.data.user_pipeline import UserPipeline, shuffled
 from distamp.errors import DistampError
 from distamp.internals.datasets import stages_of
 from distamp.internals.randomness import global_seed
@@ -78,7 +78,8 @@ class Epochs:
         self._cluster = cluster = init()
         self.source = UserPipeline(dataset, transform)
         self.batch_size, self.count, self._lengths = batch_size, len(self.source), lengths
-        self._seed, self._key, self._is_shuffled = seed, (seed, global_seed()), shuffle or self.source.was_shuffled
+        self._seed = (seed + 1_000_003 * cluster.gather(global_seed())[0]) % 2**32
+        self._is_shuffled = shuffle or self.source.was_shuffled
         if self.count < cluster.size:
             raise DistampError(f"{self.count} examples cannot be split over {cluster.size} ranks")
         self.fingerprint = f"{self.count} examples, checksum {self._checksum():08x}"
@@ -117,7 +118,11 @@ class Epochs:
         if self._is_shuffled and self.source.gather and self.is_in_step:
             mine = Sampler(self.count, self._seed).indices(epoch * self.count + mine)
         elif self._is_shuffled and self.source.gather:
-            mine = mine[Sampler(len(mine), self._seed * ranks + rank).indices(epoch * len(mine) + np.arange(len(mine)))]
+            mine = mine[
+                Sampler(len(mine), (self._seed * ranks + rank) % 2**32).indices(
+                    epoch * len(mine) + np.arange(len(mine))
+                )
+            ]
         return np.int64(epoch), mine
 
     def _epoch(self, epoch: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
@@ -128,8 +133,9 @@ class Epochs:
             mine = tf.data.Dataset.from_tensor_slices((order, order))
         else:
             mine = source.records.enumerate().shard(cluster.size, cluster.rank)
-            mine = mine.shuffle(self._buffer, (self._seed * cluster.size + cluster.rank) * 100_003 + epoch + 1, False)
-        example = _plain(lambda index, record: source.example(record, self._key, epoch * self.count + index))
+            seed = (self._seed * cluster.size + cluster.rank) * 100_003 + epoch
+            mine = shuffled(mine, self._buffer, seed) if self._is_shuffled else mine
+        example = _plain(lambda index, record: source.example(record, self._seed, epoch * self.count + index))
         return self._batched(mine.map(example, cluster.threads, deterministic=True))
 
     def _batched(self, examples: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,7 +1,7 @@
 """The three steps that Keras's `fit` and `evaluate` take on all ranks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ from distamp.cluster import watchdog
 from distamp.cluster.collectives import Cluster
 from distamp.cluster.flags import Flags
 from distamp.internals import trainer
-from distamp.internals.layers import TrainableChanges, set_keras_mask, trainable_flags
+from distamp.internals.layers import TrainableChanges, set_keras_mask, trainable_flags, unique
 from distamp.internals.randomness import global_seed
 from distamp.step import means
 from distamp.step.forward import Forward, size_of
@@ -45,6 +45,44 @@ class StockStep(TrainStep):
         return self._model.get_metrics_result()
 
 
+class SharedLogs:
+    """Makes the logs of a model's own step those of all ranks."""
+
+    def __init__(self, model: keras.Model, function: Callable[[Any], Any]) -> None:
+        self._model, self._function = model, function
+        self._results: dict[str, tuple[keras.Metric, int]] = {}  # the logs that are a metric's result, or part of it
+
+    def __call__(self, batch: Any) -> Any:
+        """Runs the step, and notes where its logs come from. Their names need not be those of their metrics."""
+        given: list[tuple[Any, keras.Metric, int]] = []
+
+        def result_of(metric: keras.Metric) -> Any:
+            result = type(metric).result(metric)
+            given.extend((part, metric, index) for index, part in enumerate(tf.nest.flatten(result)))
+            return result
+
+        metrics = unique(self._model.metrics)
+        for metric in metrics:
+            vars(metric)["result"] = functools.partial(result_of, metric)
+        try:
+            logs = self._function(batch) or {}
+        finally:
+            for metric in metrics:
+                del vars(metric)["result"]
+        self._results = {key: origin[1:] for key, value in logs.items() for origin in given if origin[0] is value}
+        return logs
+
+    def merged(self, logs: Any, weight: Any, cluster: Cluster, name: str) -> dict[str, Any]:
+        """Once the metrics have been merged: their results, and the mean of any other number."""
+        shared = {key: tf.nest.flatten(metric.result())[index] for key, (metric, index) in self._results.items()}
+        numbers = {key: tf.cast(value, tf.float32) for key, value in logs.items() if key not in shared}
+        numbers = {key: value for key, value in numbers.items() if value.shape.rank == 0}
+        if numbers:
+            sums = cluster.allreduce(tf.stack([1.0, *numbers.values()]) * weight, f"{name}_logs")
+            shared |= {key: sums[index] / sums[0] for index, key in enumerate(numbers, 1)}
+        return {**logs, **shared}
+
+
 class CustomStep:
     """Runs a model's own `train_step`, whose optimizers exchange their gradients themselves.
 
@@ -57,6 +95,7 @@ class CustomStep:
         self._model, self._optimizers, self._cluster, self._flags = model, optimizers, cluster, flags
         self.accumulate = max(optimizer.accumulate for optimizer in optimizers)
         self.reported: dict[str, Any] = {}
+        self._logs = SharedLogs(model, model.train_step)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._waiting: list[Any] = []
         # A variable, since TensorFlow would work out an allreduce of constants ahead of the step.
@@ -93,7 +132,7 @@ class CustomStep:
             if flags != self._trainable[1]:
                 self._forward = Forward(
                     self._cluster,
-                    model.train_step,
+                    self._logs,
                     [model],
                     metrics=lambda: model.metrics,
                     position=self.updates.read_value,
@@ -120,19 +159,7 @@ class CustomStep:
         finite = state.merge(f"{self._name}_state")
         for optimizer in self._optimizers:
             optimizer.statistics.update(optimizer.inner_optimizer, finite)
-        return shared_logs(self._model, logs, weight, self._cluster, self._name), flags
-
-
-def shared_logs(model: keras.Model, logs: Any, weight: Any, cluster: Cluster, name: str) -> dict[str, Any]:
-    """A step's own logs as all ranks have them: the merged metrics' results, and the mean of any other number."""
-    results, logs = model.get_metrics_result(), dict(logs or {})
-    numbers = {key: tf.cast(value, tf.float32) for key, value in logs.items() if key not in results}
-    numbers = {key: value for key, value in numbers.items() if value.shape.rank == 0}
-    if numbers:
-        own = tf.stack([1.0, *numbers.values()]) * weight
-        total, *sums = tf.unstack(cluster.allreduce(own, f"{name}_logs"), len(numbers) + 1)
-        logs |= {key: each / total for key, each in zip(numbers, sums, strict=True)}
-    return {key: results.get(key, value) for key, value in logs.items()}
+        return self._logs.merged(logs, weight, self._cluster, self._name), flags
 
 
 class TestStep:
@@ -146,9 +173,9 @@ class TestStep:
             loss_and_metrics(model, batch, training=False, is_padded=is_padded)
             return dict(model.get_metrics_result())
 
-        function = stock if type(model).test_step is keras.Model.test_step else model.test_step
+        self._logs = SharedLogs(model, stock if type(model).test_step is keras.Model.test_step else model.test_step)
         how = {"xla": model.jit_compile, "eager": model.run_eagerly, "shares_divisors": is_even}
-        self._forward = Forward(cluster, function, [model], metrics=lambda: model.metrics, **how)
+        self._forward = Forward(cluster, self._logs, [model], metrics=lambda: model.metrics, **how)
         self._run = self._forward.compile(self._step, xla=self._forward.xla)
         self._batches = 0
 
@@ -165,7 +192,7 @@ class TestStep:
     def end(self, logs: Any) -> dict[str, Any]:
         self._batches = 0
         self._state.merge("test_state")
-        return shared_logs(self._model, logs, self._size, self._cluster, "test")
+        return self._logs.merged(logs, self._size, self._cluster, "test")
 
     def _step(self, batch: Any, number: tf.Tensor) -> Any:
         logs, self._state, _ = self._forward(batch, number)

@@ -77,9 +77,8 @@ def _outputs(model: keras.Model, inputs: Any) -> list[float]:
     random = np.random.RandomState(0)
 
     def made_up(symbolic: keras.KerasTensor) -> tf.Tensor:
-        shape = [1, *(size or 16 for size in symbolic.shape[1:])]
-        values = random.uniform(size=shape)
-        return tf.cast(values if "float" in symbolic.dtype else values < 0.75, symbolic.dtype)
+        values = random.normal(0.5, 1, [2, *(size or 16 for size in symbolic.shape[1:])])
+        return tf.cast(values if "float" in symbolic.dtype else values > 0, symbolic.dtype)
 
     kept = [variable.value.read_value() for variable in model.non_trainable_weights]
     try:

@@ -65,9 +65,10 @@ class Loop:
         self._asked: set[str] = set()  # by any rank
         self._was_due: list[str] = []
         self._end_update: Callable[[], None] | None = None  # while a turn is in its first half
-        self._has_started = self._has_new_scores = self._is_inside = False
+        self._has_new_scores = self._is_inside = False
         self._last_step_seconds = 0.0
         self._checked_step = self._saved_step = -1
+        self._turns: Generator[Batch, None, None] | None = None
 
     def start(self, feed: Feed) -> Iterator[Batch]:
         run, progress = self._run, self._progress
@@ -79,7 +80,7 @@ class Loop:
                 run.cluster.on_rank_0(lambda name=name, model=model: load_weights(model, origin, name))  # type: ignore[misc]
         self._storage.arrays.clear()
         replicas.make_equal(run.cluster, list(self._state.variables.values()))
-        progress.precision, self._has_started = str(run.precision), True
+        progress.precision = str(run.precision)
         self._had_finished = run.is_over and not progress.due
         remaining = 2**40 if self._command.benchmark else max(self._plan.steps - run.step, 1)
         self._turns = self._all_turns(
@@ -321,6 +322,7 @@ class Loop:
         if has_updated:
             self._end_first_half()
         self._end_update = None
+        assert self._turns
         self._turns.close()
         if self._flags.exchange(["out_of_data"])["out_of_data"] < self._run.cluster.size:
             raise DistampError("this rank has left the loop while others have not; call run.finish() instead of break")
@@ -334,14 +336,14 @@ class Loop:
 
     def keep_for_restart(self) -> None:
         """In an elastic job every rank keeps the state, since any may be the next rank 0."""
-        if launcher.is_elastic() and self._has_started:
+        if launcher.is_elastic() and self._turns:
             for step in self._run.train_steps:
                 step.abandon_update()
             self._logbook.read()
             self._job.memory["snapshot"] = self._state.capture(self._progress)
 
     def close(self) -> None:
-        if self._has_started:
+        if self._turns:
             self._turns.close()
             self._tell("on_exit")
 

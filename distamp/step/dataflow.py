@@ -28,6 +28,8 @@ class Dataflow:
         self._local_variables: set[int] = set()
         captured = {inner.op: id(outer) for outer, inner in graph.captures}
         arguments = [op for op in graph.get_operations() if op.type == "Placeholder" and op not in captured]
+        sizes = (op.outputs[0].shape[0] for op in arguments if op.outputs[0].shape.rank)
+        self.examples: int | None = next(sizes, None)  # in the batch, which is the first argument
         self._read(graph, captured, dict.fromkeys(arguments, LOCAL))
 
     def sources_of(self, tensor: tf.Tensor) -> int:

@@ -22,7 +22,7 @@ from distamp.internals.synchronized_norm import synchronized, synchronized_among
 from distamp.step import context, means, traps
 from distamp.step.dataflow import Dataflow
 from distamp.step.forward_state import ForwardState
-from distamp.step.merging import candidates_in, rules_for
+from distamp.step.merging import candidates_in, require_unchanged, rules_for
 from distamp.step.precision import is_rewritten
 
 _MOST_DIVISORS = 256
@@ -91,14 +91,15 @@ class Forward:
 
     def __call__(self, batch: Any, number: tf.Tensor | int = 0, *, merges_each: bool = False) -> Outcome:
         """`number` counts the micro-batches since the state was last merged, unless the caller `merges_each`."""
-        candidates = self._candidates()
+        graph, candidates = graphs.current_graph(), self._candidates()
+        ours = graphs.variables_used_in(graph) if graph else []
         before = {id(each.variable): tf_variable(each.variable).read_value() for each in candidates.values()}
         with self._surroundings(batch, number, self._factors(batch)) as faults:
             result = self._function(batch)
             if batches.current.batch and not self.eager:
                 traps.refuse_half_augmented(batch, batches.current.batch)
 
-        graph, known, candidates = graphs.current_graph(), candidates, self._candidates()
+        known, candidates = candidates, self._candidates()
         if graph and candidates.keys() - known.keys():
             raise TraceAgain
         for new in (candidates[key].variable for key in candidates.keys() - known.keys()):  # a metric's first use
@@ -106,11 +107,10 @@ class Forward:
         flow = Dataflow(graph) if graph else self._flow_of_eager(batch, candidates)
         if graph and flow:
             traps.refuse_traps(flow)
-            self._require_tracked(graph)
-        examples = size_of(batch)
-        rules = rules_for(
-            candidates, flow, ranks=self._cluster.size, examples=examples if isinstance(examples, int) else None
-        )
+            self._require_tracked(graph, ours)
+        if flow is None and self._cluster.size > 1:
+            require_unchanged(candidates, before)
+        rules = rules_for(candidates, flow, ranks=self._cluster.size)
         key = tuple((id(candidate.variable), rule) for candidate, rule in rules)
         if key not in self._states:
             self._states[key] = ForwardState(rules, self._cluster, self._accumulate)
@@ -134,6 +134,7 @@ class Forward:
     ) -> Iterator[dict[str, tf.Tensor]]:
         layers, position = all_layers(self._things), self._position
         with contextlib.ExitStack() as stack:
+            stack.enter_context(graphs.making_variables_at_once())
             if position:
                 first = position() * self._accumulate  # read now, since the function may make the update itself
                 stack.enter_context(Stream(self._key, lambda: first + number))
@@ -204,11 +205,11 @@ class Forward:
                     )
         return self._eager_flow[0]
 
-    def _require_tracked(self, graph: tf.Graph) -> None:
+    def _require_tracked(self, graph: tf.Graph, ours: list[tf.Variable]) -> None:
         if self._tracked is None:
             return
-        known = {id(tf_variable(v)) for thing in [*self._known(), self._totals] for v in variables_of(thing)}
-        for variable in graph.variables:
+        known = {id(tf_variable(v)) for thing in [*self._known(), *ours, self._totals] for v in variables_of(thing)}
+        for variable in graphs.variables_used_in(graph):
             if id(variable) not in known:
                 raise DistampError(
                     f"the loss uses the variable {name_of(variable)}, which nothing trains or tracks; to train it, "

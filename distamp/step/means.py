@@ -20,7 +20,8 @@ Factor = Callable[[tf.Tensor | None], tf.Tensor]
 
 class _Active(threading.local):
     factor: Factor | None = None  # while a step computes a loss
-    taped_alone = False  # whether such a mean has been made under a tape that is not a step's
+    # Where such a mean has last been made under a tape that is not a step's: in a graph, or eagerly.
+    taped_in: object = False
 
 
 active = _Active()
@@ -83,7 +84,8 @@ def aligned(weights: Any, values: tf.Tensor) -> tf.Tensor:
 def _adjusted(loss: tf.Tensor, divisor: tf.Tensor | None) -> tf.Tensor:
     if active.factor:
         return loss * tf.cast(active.factor(divisor), loss.dtype)
-    active.taped_alone |= graphs.is_taped(loss)
+    if graphs.is_taped(loss):
+        active.taped_in = graphs.current_graph()
     return loss
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from distamp.errors import DistampError
@@ -42,9 +43,7 @@ def candidates_in(things: Sequence[Any], metrics: Sequence[keras.Metric] = ()) -
     return {id(tf_variable(candidate.variable).handle): candidate for candidate in found}
 
 
-def rules_for(
-    candidates: dict[int, Candidate], flow: Dataflow | None, *, ranks: int, examples: int | None = None
-) -> list[tuple[Candidate, str]]:
+def rules_for(candidates: dict[int, Candidate], flow: Dataflow | None, *, ranks: int) -> list[tuple[Candidate, str]]:
     """For those that need merging, in an order that all ranks share. Without a trace, any of them may."""
     if flow is None:
         return [(each, each.rule or _guess(each)) for each in candidates.values()]
@@ -53,9 +52,19 @@ def rules_for(
         writes.setdefault(write.variable, []).append(write)
     rules = []
     for key, own in writes.items():
-        if key in candidates and (rule := candidates[key].rule or _rule(candidates[key], own, ranks, examples)):
+        if key in candidates and (rule := candidates[key].rule or _rule(candidates[key], own, ranks, flow.examples)):
             rules.append((candidates[key], rule))
     return rules
+
+
+def require_unchanged(candidates: dict[int, Candidate], before: dict[int, tf.Tensor]) -> None:
+    """For a pass that has no trace, and so does not show how it writes a variable."""
+    for variable in (each.variable for each in candidates.values() if each.rule is None):
+        if not np.array_equal(before[id(variable)], variable.numpy(), equal_nan=True):
+            raise DistampError(
+                f"{name_of(variable)} is written by code that cannot be traced, so it is not known how to merge it "
+                'over the ranks; debug on one rank, or make it with aggregation="mean" or "sum"'
+            )
 
 
 def _candidates_of(metric: keras.Metric) -> list[Candidate]:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from distamp.cluster import replicas
 from distamp.cluster.launch import init
+from distamp.cluster.launcher import launched_as
 from distamp.errors import DistampError
 from distamp.internals import graphs
 from distamp.internals import optimizers as stock
@@ -284,7 +285,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
             self._wire_setting,
             self._loss_scale_setting,
             computes_in_fp16=computes_in_fp16,
-            ranks=1 if self.builds_alone else init().size,
+            ranks=launched_as().size,
         )
         with graphs.outside_the_trace():
             self._scale.start(loss_scale)

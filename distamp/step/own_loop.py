@@ -43,8 +43,8 @@ class OwnLoop:
 
     def apply(self, tensors: Sequence[Any], variables: Sequence[Variable], weight: tf.Tensor | float) -> None:
         accumulate = self._optimizer.accumulate
-        taped_alone, means.active.taped_alone = means.active.taped_alone, False
-        if taped_alone and self._cluster.size * accumulate > 1:
+        taped_in, means.active.taped_in = means.active.taped_in, False
+        if taped_in is graphs.current_graph() and not means.active.factor and self._cluster.size * accumulate > 1:
             raise DistampError(
                 "the loss is a sum, or a mean by a mask or by weights, whose divisor is not that of the global batch "
                 f"in a step of your own; {_USE_OUR_STEP}"

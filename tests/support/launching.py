@@ -82,12 +82,12 @@ def metrics_of(run_dir):
     return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
 
 
-def weights_of(run_dir):
+def weights_of(run_dir, name="model"):
     import h5py
 
     found = {}
-    with h5py.File(Path(run_dir) / "model.weights.h5") as file:
-        file.visititems(lambda name, item: found.update({name: item[()].tobytes()} if hasattr(item, "shape") else {}))
+    with h5py.File(Path(run_dir) / f"{name}.weights.h5") as file:
+        file.visititems(lambda key, item: found.update({key: item[()].tobytes()} if hasattr(item, "shape") else {}))
     assert found
     return found
 

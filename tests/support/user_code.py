@@ -9,6 +9,7 @@ from keras import layers
 
 import distamp
 import reference
+from distamp.tasks import Classification
 
 SEEN = {}  # what hooks saw, for tests that train in their own process
 
@@ -132,7 +133,7 @@ class NotANumber:
 
 class Watch:
     def on_start(self, run):
-        SEEN.update(run=run, events=[], seeds=[])
+        SEEN.update(run=run, events=[], seeds=[], first_weights=run.model.get_weights())
 
     def before_step(self, run):
         SEEN["events"].append(("before", run.step))
@@ -164,3 +165,83 @@ class Raise:
 class Misspelt:
     def after_steps(self, run):
         raise AssertionError
+
+
+class Finish:
+    """On the last rank alone, after `step` or else at the first evaluation."""
+
+    def __init__(self, step=None):
+        self.step = step
+
+    def after_step(self, run):
+        if run.step == self.step and run.cluster.rank == run.cluster.size - 1:
+            run.finish()
+
+    def on_eval(self, run, record):
+        if self.step is None and run.cluster.rank == run.cluster.size - 1:
+            run.finish()
+
+
+class Unfreeze:
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, run):
+        if run.step == self.step:
+            run.model.layers[2].trainable = True
+
+
+class Squared:
+    def loss(self, outputs, targets):
+        return keras.ops.mean((outputs - targets) ** 2, axis=-1)
+
+    def metrics(self, outputs, targets):
+        return {}
+
+
+class SquaredByHand(Squared):
+    def loss(self, outputs, targets):
+        return (outputs[:, 0] - targets) ** 2
+
+
+class WholeConfusion(Classification):
+    def metrics(self, outputs, targets):
+        return {"confusion": keras.ops.transpose(keras.ops.one_hot(targets, 10)) @ keras.ops.softmax(outputs)}
+
+
+class ConfusionByExample(Classification):
+    def metrics(self, outputs, targets):
+        true, predicted = keras.ops.one_hot(targets, 3), keras.ops.one_hot(keras.ops.argmax(outputs, -1), 3)
+        return {"confusion": true[:, :, None] * predicted[:, None, :]}
+
+
+class LargestOutput(keras.Metric):
+    def __init__(self):
+        super().__init__()
+        self.largest = self.add_variable((), "zeros")
+
+    def update_state(self, targets, outputs):
+        self.largest.assign(keras.ops.maximum(self.largest, keras.ops.max(outputs)))
+
+    def result(self):
+        return self.largest
+
+
+def given_data():
+    return SEEN["data"]()
+
+
+def tagger(input_shape, num_outputs):
+    tokens, unused = keras.Input(input_shape[0], dtype="int64"), keras.Input(input_shape[1])
+    return keras.Model((tokens, unused), layers.Embedding(5, num_outputs)(tokens) + 0 * unused[:, None, None])
+
+
+def being_edited(input_shape, num_outputs):
+    edits = {"activation": "relu", "rate": 0.1, "gain": 1} | SEEN.get("edits", {})
+
+    class Gain(keras.Layer):
+        def call(self, x):
+            return x * edits["gain"]
+
+    stack = [layers.Dense(16, edits["activation"]), layers.Dropout(edits["rate"]), Gain(), layers.Dense(num_outputs)]
+    return keras.Sequential([keras.Input(input_shape), layers.Flatten(), *stack])
