@@ -104,6 +104,23 @@ _count_changes(keras.Layer)
 _count_changes(keras.Variable)
 
 
+class PenaltyReads:
+    """Counts each `layer.losses` in the process, which tells whether a loss function has added them itself."""
+
+    count = 0
+
+
+def _count_reads(stock: Any) -> property:
+    def losses(layer: keras.Layer) -> Any:
+        PenaltyReads.count += 1
+        return stock.fget(layer)
+
+    return property(losses, doc=stock.__doc__)
+
+
+keras.Layer.losses = _count_reads(keras.Layer.losses)
+
+
 def weights_file(model: keras.Model) -> memoryview:
     """The content of `model.save_weights`. HDF5 crashes the process when it meets a full disk itself."""
     content = io.BytesIO()

@@ -16,7 +16,15 @@ from distamp.cluster.collectives import HOST
 from distamp.cluster.launch import init
 from distamp.errors import DistampError
 from distamp.internals import graphs
-from distamp.internals.layers import TrainableChanges, all_layers, tf_variable, trainable_flags, unique, variables_of
+from distamp.internals.layers import (
+    PenaltyReads,
+    TrainableChanges,
+    all_layers,
+    tf_variable,
+    trainable_flags,
+    unique,
+    variables_of,
+)
 from distamp.internals.randomness import global_seed
 from distamp.step import context, means
 from distamp.step.forward import Forward, size_of
@@ -45,7 +53,7 @@ class TrainStep:
     Args:
         model: what it trains: a model, a variable, or a list of those.
         loss_function: maps a micro-batch to its mean loss, or to a loss for each example. It may also return a dict
-            of numbers to log.
+            of numbers to log. In a run, the model's regularizers are added, unless the function reads `losses`.
         name: tells its logs from another step's. By default it is the function's.
         xla: compile the work before and after the exchange. None: on a GPU, if all layers allow it.
         eager: compile nothing, for debugging.
@@ -234,6 +242,7 @@ class TrainStep:
         )
 
     def _loss_and_tallies(self, batch: Any) -> tuple[tf.Tensor, dict[str, Any], list[tf.Tensor]]:
+        reads = PenaltyReads.count
         result = self._loss_function(batch)
         loss, logged = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not (tf.is_tensor(loss) and isinstance(logged, Mapping)) or "loss" in logged:
@@ -243,6 +252,9 @@ class TrainStep:
         if loss.shape.rank and not loss.shape[:1].is_compatible_with([tf.get_static_value(size_of(batch))]):
             raise DistampError(f"the loss should be a mean or one for each example, but has shape {loss.shape}")
         loss = means.mean(loss) if loss.shape.rank else tf.cast(loss, tf.float32)
+        if self._splits and PenaltyReads.count == reads:  # so that no edit of train.py drops a regularizer
+            penalties = [each for model in self.models for each in getattr(model, "losses", [])]
+            loss = sum((tf.reduce_sum(tf.cast(each, tf.float32)) for each in penalties), start=loss)
         return loss, dict(logged), tallies_of(logged, size_of(batch))
 
     def _backward(self, batch: Any, number: tf.Tensor | int = 0) -> Gradients:

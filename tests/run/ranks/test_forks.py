@@ -107,6 +107,17 @@ def test_keys_of_ones_own_are_checked_saved_and_held_to(train, capsys, cluster):
             train(*SMALL, override, kind=Config)
 
 
+def test_a_regularizer_is_trained_on_once_whoever_adds_it(train):
+    recipe = (*TINY, "model.name=user_code:Subclassed", "log.every=1 steps", "train.duration=2 steps")
+    by_hand = forked(loss=lambda parts, batch: parts.usual(batch) + sum(parts.model.losses))
+    without = forked(loss=lambda parts, batch: parts.usual(batch) + 0 * sum(parts.model.losses))
+    losses = [
+        metrics_of(train(*recipe, name=name, hooks=[WATCH], **fork))[0]["loss"]
+        for name, fork in {"usual": {}, "by hand": {"fork": by_hand}, "without": {"fork": without}}.items()
+    ]
+    assert losses[:2] == pytest.approx([losses[2] + 0.01 * np.square(SEEN["first_weights"][0]).sum()] * 2)
+
+
 def untracked(parts):
     parts.extra = keras.Variable(1.0, name="extra")
 
