@@ -32,7 +32,7 @@ def distamp_batches(workload, path):
     config = CHOICES["data"]({"name": workload.data, "path": str(path), "augment": list(workload.augment)})
     feed = Feed(load_data(config), config.augment, Shard(0, 1, BATCH), "/CPU:0", cluster.threads)
     augment = Compiled(lambda images, draws: crop_and_flip(images, draws, config.augment), xla=False)
-    return (augment(images, draws) for images, _, draws in feed.training(seed=0, batches=2**40))
+    return (augment(batch.inputs, batch.draws) for batch in feed.training(seed=0, batches=2**40))
 
 
 def rate(batches):

@@ -5,4 +5,3 @@ model: {name: alexnet}
 batch: {per_rank: 256, reference: 256}
 train: {duration: 1 epochs}
 optimizer: {name: sgd, lr: 0.005, weight_decay: 5e-4, scaling: none}
-precision: {loss_scale: 128}

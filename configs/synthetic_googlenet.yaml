@@ -3,4 +3,3 @@
 base: synthetic_alexnet.yaml
 model: {name: googlenet}
 batch: {per_rank: 128}
-precision: {loss_scale: dynamic}

@@ -6,10 +6,10 @@ horovodrun -np 2 python examples/distillation.py teacher=runs/teacher
 
 from pathlib import Path
 
+import distamp  # isort: skip  (first, since TensorFlow reads its settings as it is imported)
+
 import pydantic
 import tensorflow as tf
-
-import distamp
 
 
 class Config(distamp.Config):

@@ -6,11 +6,11 @@ horovodrun -np 2 python examples/gan.py
 import math
 from pathlib import Path
 
+import distamp  # isort: skip  (first, since TensorFlow reads its settings as it is imported)
+
 import keras
 import tensorflow as tf
 from keras import layers
-
-import distamp
 
 
 class Config(distamp.Config):

@@ -5,12 +5,13 @@ horovodrun -np 2 python examples/segmentation.py
 
 from pathlib import Path
 
+import distamp  # isort: skip  (first, since TensorFlow reads its settings as it is imported)
+
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
-import distamp
 from distamp.data import ArraySource, DataSet
 
 UNLABELLED = 255

@@ -5,12 +5,13 @@ horovodrun -np 2 python examples/tabular.py
 
 from pathlib import Path
 
+import distamp  # isort: skip  (first, since TensorFlow reads its settings as it is imported)
+
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
-import distamp
 from distamp.data import ArraySource, DataSet
 from distamp.tasks import Task
 
@@ -36,7 +37,10 @@ def customers(examples=6000):
 
 
 def build(input_shape, num_outputs):
-    inputs = {"usage": keras.Input(input_shape["usage"]), "town": keras.Input(input_shape["town"], dtype="int64")}
+    inputs = {
+        "usage": keras.Input(input_shape["usage"], name="usage"),
+        "town": keras.Input(input_shape["town"], dtype="int64", name="town"),
+    }
     x = layers.Concatenate()([inputs["usage"], layers.Embedding(TOWNS, 4)(inputs["town"])])
     x = layers.Dense(32, "relu")(x)
     return keras.Model(inputs, {head: layers.Dense(count)(x) for head, count in num_outputs.items()})

@@ -5,12 +5,13 @@ horovodrun -np 2 python examples/tagging.py
 
 from pathlib import Path
 
+import distamp  # isort: skip  (first, since TensorFlow reads its settings as it is imported)
+
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
 
-import distamp
 from distamp.data import DataSet
 
 WORDS = "the a cat dog sat ran on under mat tree quickly home".split()  # noqa: SIM905
@@ -35,7 +36,8 @@ def sentences(examples=2000):
 
 
 def build(input_shape, num_outputs):
-    stack = [layers.Embedding(128, 16, mask_zero=True), layers.Bidirectional(layers.GRU(16, return_sequences=True))]
+    """Each letter sees only those before it, so the padding after a line changes nothing."""
+    stack = [layers.Embedding(128, 16), layers.Conv1D(64, 8, padding="causal", activation="relu")]
     return keras.Sequential([keras.Input(input_shape, dtype="int32"), *stack, layers.Dense(num_outputs)])
 
 

@@ -36,17 +36,15 @@ def data():
 def model(input_shape, num_outputs):
     import keras
 
-    import distamp
-
     class Census(keras.Layer):
-        """Counts how often each example has been trained on. Like a moving mean, it is averaged over ranks."""
+        """Counts how often each example has been trained on."""
 
         def build(self, shape):
             self.counts = self.add_weight((EXAMPLES,), "zeros", trainable=False)
 
         def call(self, x, training=False):
             if training:
-                self.counts.assign_add(keras.ops.sum(x, axis=0) * distamp.init().size)
+                self.counts.assign_add(keras.ops.sum(x, axis=0))
             return x
 
     layers = [Census(), keras.layers.Dense(8, "tanh"), keras.layers.Dense(num_outputs)]

@@ -22,7 +22,10 @@ from distamp.tasks.task import Task, times
 def build_metrics(configs: Mapping[str, schema.Metric]) -> dict[str, keras.Metric]:
     metrics = {}
     for name, config in configs.items():
-        metrics[name] = construct(f"eval.metrics.{name}", config.name, {}, **config.options("head"))
+        options = config.options("head")
+        if config.name.startswith("keras.") and config.name.endswith("IoU"):  # or it would round the weights down
+            options = {"dtype": "float64", **options}
+        metrics[name] = construct(f"eval.metrics.{name}", config.name, {}, **options)
         if not isinstance(metrics[name], keras.Metric):
             raise DistampError(f"eval.metrics.{name}: {config.name} should be a Keras metric's class")
     return metrics

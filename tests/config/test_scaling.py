@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import distamp
 from distamp.config import load_config
-from launching import ROOT
 from distamp.scaling import make_plan
+from launching import ROOT
 
 
 @given(st.integers(1, 2048), st.integers(1, 512), st.integers(1, 8), st.integers(1, 10**7), st.integers(1, 100))

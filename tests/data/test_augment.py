@@ -41,6 +41,24 @@ def test_crop_and_flip(flip, crop, xla):
         np.testing.assert_array_equal(result, expected[:, ::-1] if flip and not upright else expected)
 
 
+@pytest.mark.parametrize("config", [{"flip": True}, {"crop": 2}, {"cutmix": 1}, {"flip": True, "crop": 2, "cutmix": 1}])
+def test_what_belongs_to_a_pixel_moves_with_it(config, xla):
+    masks = RANDOM.randint(1, 9, (6, 5, 7))
+    inputs = {"image": np.uint8(masks[..., None]), "age": np.uint8(np.arange(6))}
+    targets = {"mask": masks, "depth": np.float32(masks[..., None] / 2), "label": np.arange(6)}
+    batch = Batch(inputs, targets, np.float32(masks + 1), draws=np.float32(RANDOM.rand(6, augment.DRAWS)))
+    found = tf.function(lambda batch: augment.augment(batch, Augment(**config)), jit_compile=xla)(batch)
+    moved = np.round(found.inputs["image"][..., 0] * 255)
+    assert (moved != masks).any() and np.array_equal(found.inputs["age"], np.arange(6))
+    np.testing.assert_array_equal(found.targets["mask"], moved)
+    np.testing.assert_array_equal(found.targets["depth"][..., 0], moved / 2)
+    np.testing.assert_array_equal(
+        found.weights["mask"] if isinstance(found.weights, dict) else found.weights, (moved + 1) * (moved > 0)
+    )
+    if "cutmix" in config:  # a label of the whole image is mixed in the loss
+        assert found.partner_share["mask"] is None and found.partner_share["label"].shape == [6]
+
+
 def test_normalize_then_cutout(xla):
     images, draws = RANDOM.randint(256, size=(2, 6, 8, 3), dtype=np.uint8), np.zeros((2, augment.DRAWS))
     draws[1, 3:5] = 0.5

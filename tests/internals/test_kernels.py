@@ -1,5 +1,6 @@
 """Each fast path against the plain one, and the models."""
 
+import contextlib
 from functools import partial
 
 import keras
@@ -78,6 +79,50 @@ def test_a_fused_layer_equals_the_stock_one(make, tolerance):
     assert (fused_ops != stock_ops) == bool(tolerance)
     for ours, theirs in zip(fused, stock, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("along", ["inputs", "weights"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(layers.Dense, 3, "gelu"),
+        partial(layers.Conv2D, 3, 1, activation="silu"),
+        layers.LayerNormalization,
+        norm(),
+    ],
+)
+def test_a_fused_layer_has_the_forward_mode_derivative_of_the_stock_one(make, along):
+    x, layer = tf.constant(RANDOM.randn(2, 3, 3, 4), tf.float32), make()
+    layer(x)
+
+    def derivative(x, fused):
+        primal = x if along == "inputs" else layer.trainable_weights[0].value
+        with fused_layers(fused), tf.autodiff.ForwardAccumulator(primal, tf.sin(3 * primal)) as forward:
+            y = layer(x, training=True)
+        return forward.jvp(y)
+
+    found, expected = (tf.function(partial(derivative, fused=fused))(x) for fused in ([layer], []))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert np.abs(expected).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    "make", [norm(), layers.LayerNormalization, partial(layers.Dense, 3), partial(layers.Conv2D, 3, 1)]
+)
+@pytest.mark.parametrize("dtype", [tf.uint8, tf.int32, tf.float64])
+def test_a_fused_layer_takes_the_types_that_the_stock_one_takes(make, dtype):
+    x, layer = tf.cast(RANDOM.randint(256, size=(2, 3, 3, 4)), dtype), make()
+    try:
+        expected = layer(x, training=True)
+    except (TypeError, tf.errors.InvalidArgumentError):
+        expected = None
+    with (
+        fused_layers([layer]),
+        contextlib.nullcontext()
+        if expected is not None
+        else pytest.raises((TypeError, tf.errors.InvalidArgumentError)),
+    ):
+        np.testing.assert_allclose(layer(x, training=True), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

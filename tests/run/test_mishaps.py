@@ -55,8 +55,12 @@ def test_killed_three_times_it_ends_with_the_bits_of_an_unbroken_run(tmp_path):
         python(TRAIN, *RECIPE, "run_dir=run", hooks(hook("Tally"), hook("FillDisk", step=22)), ranks=3), cwd=tmp_path
     )
     assert "resuming       after step 10" in output and "error: cannot write" in output and "Traceback" not in output
-    output = succeed(python(TRAIN, "run/config.yaml", hooks(hook("Tally")), ranks=3), cwd=tmp_path)
+    output = fail(
+        python(TRAIN, "run/config.yaml", hooks(hook("Tally"), hook("FillDiskAtTheEnd")), ranks=3), cwd=tmp_path
+    )
     assert "resuming       after step 20" in output and "damaged" not in output
+    assert "error: cannot write run/model.weights.h5" in output and "Segmentation" not in output
+    succeed(python(TRAIN, "run/config.yaml", hooks(hook("Tally"))), cwd=tmp_path)
     assert weights_of(tmp_path / "run") == weights_of(tmp_path / "unbroken")
     assert history_of(tmp_path / "run") == history_of(tmp_path / "unbroken")
 

@@ -68,6 +68,11 @@ class FillDisk(_At):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
 
 
+class FillDiskAtTheEnd:
+    def on_end(self, run, summary):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+
+
 class Stick(_At):
     def strike(self, run):
         time.sleep(3600)

@@ -26,7 +26,7 @@ def trained(request, train, cluster, monkeypatch):
     def run(name, *overrides):
         example = importlib.import_module(name)
         run_dir = train(
-            f"batch={{global: {EXAMPLES}, reference: {EXAMPLES}, per_rank: {EXAMPLES // cluster.size // request.param}}}",
+            f"batch={{global: {EXAMPLES}, reference: {EXAMPLES}, accumulate: {request.param}, per_rank: {EXAMPLES}}}",
             f"optimizer={{name: sgd, lr: {RATE}, momentum: 0}}",
             f"train.duration={STEPS} steps",
             "schedule={name: constant, warmup: 0}",

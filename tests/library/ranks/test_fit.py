@@ -193,7 +193,7 @@ def test_the_plan_reaches_the_optimizer_and_fit(cluster):
 
     model = MLP()
     distamp.compile(model, keras.optimizers.SGD(distamp.schedule(plan)), loss=LOSS)
-    with pytest.raises(DistampError, match='is 0 after 10; give distamp.plan duration="50 epochs"'):
+    with pytest.raises(DistampError, match=r'is 0 after 10; give distamp\.plan duration="50 epochs"'):
         model.fit(X, Y, batch_size=4, epochs=50, verbose=0)
     model.fit(X, Y, batch_size=4, epochs=5, verbose=0)
     assert model.optimizer.iterations.numpy() == plan.steps
