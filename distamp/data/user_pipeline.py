@@ -84,6 +84,14 @@ class UserPipeline:
         """The examples in the order in which the user's own pipeline gives them."""
         return self.dataset if self.was_shuffled else self._examples(self.records)
 
+    def first_bad_example(self) -> int | None:
+        def is_bad(index: tf.Tensor, example: Any) -> tf.Tensor:
+            floats = [part for part in leaves(example) if part.dtype.is_floating]
+            return tf.reduce_any([False, *(~tf.reduce_all(tf.math.is_finite(part)) for part in floats)])
+
+        bad = self._examples(self.records).enumerate().filter(tf.autograph.experimental.do_not_convert(is_bad))
+        return next((int(index) for index, _ in bad.take(1)), None)
+
     def skip_epochs(self, epochs: int) -> None:
         """A shuffle further up gives another order each time that it starts, and so must start as often as before."""
         for _ in range(epochs if datasets.reshuffles(self.records) else 0):

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from distamp.library.fit_callbacks import Callbacks, without_twins
 from distamp.library.sharding import epochs_of
 from distamp.library.steps import CustomStep, StockStep, TestStep
 from distamp.step import context
+from distamp.step.logs import HOLDS_NAN
 from distamp.step.optimizer import DistributedOptimizer
 from distamp.step.schedules import Schedule
 
@@ -39,7 +39,12 @@ def compile(model: keras.Model, optimizer: Any = None, *arguments: Any, **option
 
     first = [] if optimizer is None else [wrapped(keras.optimizers.get(optimizer))]
     options = {key: wrapped(value) for key, value in options.items()}
-    if first and not arguments and "optimizer" in inspect.signature(model.compile).parameters:
+    parameters = inspect.signature(model.compile).parameters
+    if (
+        first
+        and not arguments
+        and ("optimizer" in parameters or all(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+    ):
         options["optimizer"] = first.pop()
     model.compile(*first, *map(wrapped, arguments), **options)
     for name, value in list(vars(model).items()):  # those that the model has made itself
@@ -118,9 +123,9 @@ class Fit:
             with self.keeper.keeping(self, data, steps) if self.keeper else contextlib.nullcontext():
                 return stock(**arguments)
         except DistampError as error:
-            example = self.epochs and self.epochs.name_bad_example()
-            if example and re.match(r"row \d+ of a batch", str(error)):
-                raise DistampError(re.sub(r"^.*? holds", f"{example} holds", str(error))) from None
+            # A step knows only an example's place in its batch.
+            if str(error).endswith(HOLDS_NAN) and self.epochs and self.epochs.bad_example:
+                raise DistampError(f"{self.epochs.bad_example} {HOLDS_NAN}") from None
             raise
         finally:
             self.keeper = None

@@ -1,6 +1,7 @@
 """Makes sure that under `fit` each example is on one rank only."""
 
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from distamp.cluster.collectives import Cluster
+from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.internals import trainer
 from distamp.library.sharding import shard
@@ -42,40 +44,37 @@ def shard_arrays(cluster: Cluster, arguments: dict[str, Any]) -> None:
 
 
 def is_on_all_ranks(cluster: Cluster, batch: Any) -> bool:
-    """Whether every rank has this very batch."""
-    return cluster.size > 1 and len({checksum for checksum, _ in cluster.gather(_checksums(batch))}) == 1
+    """Whether every rank has these very examples, in this order."""
+    return (
+        cluster.size > 1
+        and len(set(cluster.gather(zlib.crc32(repr([zlib.crc32(rows.data) for rows in _rows(batch)]).encode())))) == 1
+    )
 
 
 def _is_the_same_everywhere(cluster: Cluster, arrays: Any) -> bool:
-    are_plain = (
-        arrays[0] is not None
-        and trainer.are_arrays(arrays)
-        and all(_is_dense(each) for each in tf.nest.flatten(arrays))
-    )
-    in_order, in_any_order = map(
-        set, zip(*cluster.gather(_checksums(arrays) if are_plain else [None, None]), strict=True)
-    )
-    if len(in_order) > 1 and len(in_any_order) == 1 and None not in in_any_order:
+    are_plain = arrays[0] is not None and trainer.are_arrays(arrays) and all(map(_is_dense, tf.nest.flatten(arrays)))
+    if not all(cluster.gather(are_plain)):
+        return False
+    if cluster.size == 1 or is_on_all_ranks(cluster, arrays):
+        return True
+    if len(set(cluster.gather(sum(zlib.crc32(row.data) for rows in _rows(arrays) for row in rows)))) == 1:
         raise DistampError(
             "each rank has all examples, in an order of its own; give them one order, and fit will shard them"
         )
-    return are_plain and len(in_order) == 1
+    return False
 
 
 def _is_dense(array: Any) -> bool:
     return array is None or (hasattr(array, "__array__") and not isinstance(array, tf.RaggedTensor))
 
 
-def _checksums(arrays: Any) -> list[int]:
-    """One that depends on the order of the examples, and one that does not."""
-    in_order = in_any_order = 0
-    for array in map(np.asarray, filter(lambda x: x is not None, tf.nest.flatten(arrays, expand_composites=True))):
-        content = np.array(array.ravel().tolist(), "S") if array.dtype == object else np.ascontiguousarray(array)
-        in_order = zlib.crc32(content.reshape(-1).view(np.uint8).data, in_order)
-        if array.ndim and array.size:
-            rows = content.reshape(len(array), -1)
-            in_any_order += sum(zlib.crc32(row.data) for row in rows.view(np.uint8))
-    return [in_order, in_any_order]
+def _rows(arrays: Any) -> Iterator[Array]:
+    """Each array as bytes, with a row for each example."""
+    for array in tf.nest.flatten(arrays, expand_composites=True):
+        content = np.atleast_1d([] if array is None else array)
+        if content.size:
+            content = np.array(list(map(repr, content.tolist()))) if content.dtype == object else content
+            yield np.ascontiguousarray(content).reshape(len(content), -1).view(np.uint8)
 
 
 def _packed(x: Any, y: Any, weights: Any) -> Any:

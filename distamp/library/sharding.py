@@ -1,5 +1,6 @@
 """`distamp.shard`: one rank's part of the user's own arrays or tf.data.Dataset."""
 
+import functools
 import math
 import weakref
 import zlib
@@ -20,6 +21,7 @@ from distamp.data.user_pipeline import UserPipeline, shuffled
 from distamp.errors import DistampError
 from distamp.internals.datasets import stages_of
 from distamp.internals.randomness import global_seed
+from distamp.step import context
 from distamp.structure import leaves, map_leaves
 
 _EXAMPLES_COMPARED = 256
@@ -102,18 +104,17 @@ class Epochs:
         epochs = tf.data.Dataset.range(1).map(_plain(start)).flat_map(_plain(self._epoch))
         return epochs.apply(tf.data.experimental.assert_cardinality(self.steps))
 
-    def name_bad_example(self) -> str | None:
-        if not self.source.is_plain:
-            return None
-        for array in tf.nest.flatten(self.source.gather(tf.range(self.count))):
-            if array.dtype.is_floating and not (finite := np.isfinite(array).reshape(self.count, -1).all(axis=1)).all():
-                return f"example {finite.argmin()}"
-        return None
+    @functools.cached_property
+    def bad_example(self) -> str | None:
+        """The first that holds NaN or inf. Finding it may take a pass over all the data."""
+        index = self.source.first_bad_example()
+        return None if index is None else f"example {index}"
 
     def _start_epoch(self) -> tuple[np.int64, Array]:
         """For arrays, also the indices of this rank's examples."""
         epoch, rank, ranks = self.next_epoch, self._cluster.rank, self._cluster.size
         self.next_epoch += 1
+        context.active.last_read = weakref.ref(self)
         mine = np.arange(rank, self.count if self.source.gather else 0, ranks)
         if self._is_shuffled and self.source.gather and self.is_in_step:
             mine = Sampler(self.count, self._seed).indices(epoch * self.count + mine)

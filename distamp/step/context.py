@@ -1,7 +1,7 @@
 """The settings that a step or an optimizer takes from its surroundings, so that no call can forget to pass them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ class Context:
     flags: "Flags | None" = None  # for each update to carry
     tracked: dict[str, Any] | None = None  # all that is saved; a loss may use no other variable
     is_paused: bool = False  # steps do nothing
+    last_read: Callable[[], Any] = lambda: None  # the shard that has last begun an epoch, while it lives
     # What has been made in this context, in order.
     steps: list[Any] = field(default_factory=list)
     optimizers: list[Any] = field(default_factory=list)

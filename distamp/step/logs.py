@@ -12,6 +12,8 @@ from distamp.batch import Batch
 from distamp.errors import DistampError
 from distamp.step.means import Weighted, batch_weights
 
+HOLDS_NAN = "holds NaN or inf, which has cost an update; remove it, or fill in the value"
+
 
 class Layout(NamedTuple):
     """What the tallies of an update stand for."""

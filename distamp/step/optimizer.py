@@ -22,6 +22,7 @@ from distamp.internals.randomness import set_rank_of_draws
 from distamp.scaling import Plan
 from distamp.step import context, precision
 from distamp.step.averages import AveragedStatistics
+from distamp.step.logs import HOLDS_NAN
 from distamp.step.loss_scale import LossScale, counter
 from distamp.step.own_loop import OwnLoop
 from distamp.step.schedules import Schedule
@@ -246,6 +247,10 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         for check in filter(None, [reference() for reference in self._unsaved.checks]):
             check()
         skips, updates = int(self._scale.futile_skips.numpy()), int(self.iterations.numpy())
+        # Where the step is not distamp's and has not seen the batches, the data is searched.
+        is_losing = self.own_loop and self.skipped_steps.numpy() > 1 and self.loss_scale.numpy() <= self._scale.floor
+        if is_losing and (shard := context.active.last_read()) and shard.bad_example:
+            raise DistampError(f"{shard.bad_example} {HOLDS_NAN}")
         if skips >= MOST_FUTILE_SKIPS:
             raise DistampError(
                 f"the loss or its gradients were NaN or inf in each of the last {skips} steps, up to step "

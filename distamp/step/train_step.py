@@ -29,7 +29,7 @@ from distamp.internals.randomness import global_seed
 from distamp.step import context, means
 from distamp.step.forward import Forward, size_of
 from distamp.step.forward_state import ForwardState
-from distamp.step.logs import Layout, Logs, first_bad_example, tallies_of
+from distamp.step.logs import HOLDS_NAN, Layout, Logs, first_bad_example, tallies_of
 from distamp.step.optimizer import DistributedOptimizer
 from distamp.step.update import Gradients
 
@@ -187,7 +187,7 @@ class TrainStep:
             self._bad_batches_survived += bool(example and logs.was_applied)
             if example and not self._bad_batches_survived:
                 self._lost_updates += 1
-                message = f"{example} holds NaN or inf, which cost an update; remove it, or fill in the value"
+                message = f"{example} {HOLDS_NAN}"
                 if self._splits or self._lost_updates > 1:
                     raise DistampError(message)
                 if self._cluster.rank == 0:

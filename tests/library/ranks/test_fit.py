@@ -217,6 +217,18 @@ def test_rows_with_nan_are_named_unless_the_model_fills_them_in():
     assert model.optimizer.skipped_steps.numpy() == 0
 
 
+def test_a_row_with_nan_is_named_in_a_loop_of_ones_own():
+    x = np.where(np.arange(48)[:, None] % 20 == 7, np.nan, X)
+    model, optimizer = MLP(), distamp.DistributedOptimizer(keras.optimizers.SGD())
+    batches = distamp.shard(tf.data.Dataset.from_tensor_slices((x, Y)).cache(), 2, shuffle=False)
+    for inputs, labels in batches:
+        with tf.GradientTape() as tape:
+            loss = LOSS(labels, model(inputs))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    with pytest.raises(DistampError, match="example 7 holds NaN"):
+        optimizer.require_progress()
+
+
 def compiled_mlp():
     model = MLP()
     distamp.compile(model, keras.optimizers.Adam(0.01), loss=LOSS)
