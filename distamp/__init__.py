@@ -33,6 +33,8 @@ _PUBLIC = {
     "compile": "library.fit",
     "DistributedOptimizer": "library.fit",
     "SaveAndResume": "library.save_and_resume",
+    # For a finished run.
+    "load_model": "cli.trained_model",
     "DistampError": "errors",
 }
 __all__ = list(_PUBLIC)

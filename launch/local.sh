@@ -14,4 +14,14 @@ if [[ ${1-} == -n || ${1-} == -np ]]; then
 else
     ranks=$(python -m distamp.cluster.hardware)
 fi
-exec horovodrun -np "$ranks" python "$project/train.py" "$@"
+
+# mpirun passes on whole lines only, so rank 0 draws the live bar straight on this terminal.
+if [[ -t 1 ]]; then
+    { DISTAMP_TERMINAL=$(tty <&3); } 3>&1
+    export DISTAMP_TERMINAL
+fi
+# horovodrun puts a tag before each line, so it serves only the MPIs that mpi.sh does not know.
+case $(mpirun --version 2>&1) in
+    *'Open MPI'* | *HYDRA*) exec "$project/launch/mpi.sh" -H "localhost:$ranks" -- "$@" ;;
+    *) exec horovodrun -np "$ranks" python "$project/train.py" "$@" ;;
+esac

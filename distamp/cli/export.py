@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distamp.cli.extras import require_extra
 from distamp.cluster import native_log
-from distamp.data.source import Array
+from distamp.data.source import Array, Spec
 from distamp.errors import DistampError
+from distamp.extras import require_extra
 from distamp.run_directory import writing
 from distamp.structure import map_leaves, named_leaves
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # as shares of the largest output
 ONNX_OPSET = 17
+EXAMPLES = 16
 Named = dict[str, Array]
 Predict = Callable[[Named], Named]
 
@@ -35,6 +36,7 @@ def export(
     dtype: str = "fp32",
     weights: str | None = None,
     overrides: Sequence[str] = (),
+    always_crop: bool = False,
 ) -> None:
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise DistampError(f"{out} exists already; remove it, or name another")
@@ -50,8 +52,9 @@ def export(
 
     trained = TrainedModel(run_dir, weights, overrides)
     model = trained.model
-    inputs = _by_name(trained.inputs, "inputs")
-    expected = {name: x.numpy() for name, x in _serving_function(trained, model)(*inputs.values()).items()}
+    trials, trials_origin = _trial_batches(trained)
+    serve = _serving_function(trained, model, always_crop)
+    expected = [{name: x.numpy() for name, x in serve(*inputs.values()).items()} for inputs in trials]
     if dtype == "fp16":
         model = trained.build("float16")
         with np.errstate(over="ignore"):  # the check finds it
@@ -61,12 +64,14 @@ def export(
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".partial-") as scratch:
             write = _write_onnx if format == "onnx" else _write_saved_model
-            predict = write(trained, model, Path(scratch, "model"))
-            count = len(next(iter(inputs.values())))
-            sizes = [rows for rows in (slice(0, 1), slice(1, count)) if rows.start < count]  # batches of two sizes
-            parts = [predict({name: values[rows] for name, values in inputs.items()}) for rows in sizes]
-            errors = [np.abs(np.concatenate([part[name] for part in parts]) - x).max() for name, x in expected.items()]
-            difference, largest = np.max(errors), max(np.abs(x).max() for x in expected.values())
+            predict = write(trained, model, _serving_function(trained, model, always_crop), Path(scratch, "model"))
+            pairs = [
+                (got[n], x) for got, due in zip(map(predict, trials), expected, strict=True) for n, x in due.items()
+            ]
+            difference, largest = (
+                np.max([np.abs(a - b).max() for a, b in pairs]),
+                max(np.abs(b).max() for _, b in pairs),
+            )
             if not difference <= TOLERANCES[dtype] * largest:
                 raise DistampError(
                     f"the export's outputs differ from the trained model's by {difference:.3g}, where the largest is "
@@ -74,17 +79,54 @@ def export(
                 )
             Path(scratch, "model").replace(out)
     size = sum(path.stat().st_size for path in [out, *out.rglob("*")] if path.is_file())
-    specs = _by_name(trained.input_specs, "inputs")
+    specs = _served_specs(trained)
     takes = [
         f"{spec.dtype} of shape {('batch', *spec.shape)}" + (f" as {name}" if name != "inputs" else "")
         for name, spec in specs.items()
     ]
     print(
         f"wrote {out}: {size / 1e6:.2f} MB in {dtype}, from {trained.origin}\n"
-        f"it takes {', '.join(takes)}, and gives fp32 {', '.join(expected)}\n"
+        f"it takes {', '.join(takes)}, and gives fp32 {', '.join(expected[0])}\n"
         f"largest difference from the trained model: {difference:.2g}, in outputs of up to {largest:.3g}, "
-        f"on {count} {trained.inputs_origin}"
+        f"on {trials_origin}"
     )
+
+
+def _trial_batches(trained: "TrainedModel") -> tuple[list[Named], str]:
+    """Of different sizes, and where they are from."""
+    from distamp.data.one_by_one import input_reader, stacked
+
+    random = np.random.RandomState(0)
+
+    def made_up(spec: Spec) -> Array:
+        highest = 256 if spec.dtype == np.uint8 else 1 if spec.dtype.kind == "f" else 2
+        return random.uniform(0, highest, [size or 16 for size in spec.shape]).astype(spec.dtype)
+
+    try:
+        read = input_reader(trained.data.test, trained.config.data.augment)
+        examples, origin = [read(index) for index in range(min(EXAMPLES, len(trained.data.test)))], "test examples"
+    except DistampError as error:
+        examples = [map_leaves(made_up, trained.input_specs) for _ in range(EXAMPLES)]
+        origin = f"random inputs, since the data is not here ({error})"
+    batches = [stacked(some) for some in (examples[:1], examples[1:]) if some]
+    if _takes_any_size(trained):
+        batches.append(batches[0].repeat(3, axis=1).repeat(5, axis=2)[:, 1:])
+    return [_by_name(batch, "inputs") for batch in batches], f"{len(examples)} {origin}"
+
+
+def _takes_any_size(trained: "TrainedModel") -> bool:
+    """An image model does, unless it has an output for each pixel, which would not fit the image that was given."""
+    import keras
+
+    if not (trained.image_side and len(trained.input_specs.shape) == 3):
+        return False
+    outputs = trained.model(keras.KerasTensor((None, *trained.input_specs.shape)))
+    return all(len(each.shape) <= 2 for each in keras.tree.flatten(outputs))
+
+
+def _served_specs(trained: "TrainedModel") -> dict[str, Spec]:
+    specs = trained.input_specs
+    return _by_name(Spec((None, None, specs.shape[2]), specs.dtype) if _takes_any_size(trained) else specs, "inputs")
 
 
 def _by_name(tree: Any, lone: str) -> dict[str, Any]:
@@ -93,28 +135,33 @@ def _by_name(tree: Any, lone: str) -> dict[str, Any]:
     return {(name if name[:1].isalpha() else f"{lone}_{name}".rstrip("_")): leaf for name, leaf in named.items()}
 
 
-def _serving_function(trained: "TrainedModel", model: "keras.Model") -> Any:
+def _serving_function(trained: "TrainedModel", model: "keras.Model", always_crop: bool) -> Any:
     import tensorflow as tf
 
     from distamp.data.augment import to_model_input
+    from distamp.data.decoding import cropped_as_for_evaluation
+
+    augment, side = trained.config.data.augment, trained.image_side if _takes_any_size(trained) else None
 
     def serve(*flat: tf.Tensor) -> dict[str, tf.Tensor]:
         inputs = tf.nest.pack_sequence_as(map_leaves(lambda _: 0, trained.input_specs), flat)
-        outputs = model(to_model_input(inputs, trained.config.data.augment.normalize), training=False)
+        if side:
+            inputs = cropped_as_for_evaluation(inputs, side, augment, always=always_crop)
+        outputs = model(to_model_input(inputs, augment.normalize), training=False)
         named = _by_name(tuple(outputs) if isinstance(outputs, list) else outputs, "logits")
         return {name: tf.cast(each, tf.float32) for name, each in named.items()}
 
-    specs = _by_name(trained.input_specs, "inputs")
+    specs = _served_specs(trained)
     signature = [tf.TensorSpec((None, *spec.shape), tf.as_dtype(spec.dtype), name) for name, spec in specs.items()]
     return tf.function(serve, input_signature=signature, autograph=False)
 
 
-def _write_saved_model(trained: "TrainedModel", model: "keras.Model", path: Path) -> Predict:
+def _write_saved_model(trained: "TrainedModel", model: "keras.Model", serve: Any, path: Path) -> Predict:
     import tensorflow as tf
 
     module = tf.Module()
     module.kept = [variable.value for variable in model.variables]
-    module.serve = _serving_function(trained, model)
+    module.serve = serve
     module.class_names = tf.Variable(trained.class_names, dtype=tf.string, trainable=False)
     tf.saved_model.save(module, str(path), signatures=module.serve)
     loaded = tf.saved_model.load(str(path))
@@ -126,13 +173,12 @@ def _write_saved_model(trained: "TrainedModel", model: "keras.Model", path: Path
     return predict
 
 
-def _write_onnx(trained: "TrainedModel", model: "keras.Model", path: Path) -> Predict:
+def _write_onnx(trained: "TrainedModel", model: "keras.Model", serve: Any, path: Path) -> Predict:
     import onnx
     import onnxruntime
     import tensorflow as tf
     import tf2onnx
 
-    serve = _serving_function(trained, model)
     tf.config.run_functions_eagerly(True)  # so that the trace takes in those that Keras would hand to XLA
     try:
         serve.get_concrete_function()

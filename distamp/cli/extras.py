@@ -1,13 +1,5 @@
-"""Heavy libraries that only one command needs."""
+"""The commands' check for their optional libraries."""
 
-import importlib.util
+from distamp.extras import require_extra
 
-from distamp.errors import DistampError
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise DistampError(
-            f"this needs {' and '.join(missing)}; run `pip install {' '.join(missing)}`, "
-            f"or in a clone `pip install '.[{extra}]'`"
-        )
+__all__ = ["require_extra"]

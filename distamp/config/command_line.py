@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from distamp.config.key_listing import list_keys
 from distamp.config.loading import load_config
 from distamp.config.schema import Config
 from distamp.errors import DistampError
@@ -27,7 +28,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_command_line(default_config: Path, kind: type[Config] = Config) -> Command:
-    parser = _Parser(description="Trains a model on one rank, or on many under horovodrun, mpirun or srun.")
+    parser = _Parser(
+        description="Trains a model on one rank, or on many under horovodrun, mpirun or srun.",
+        epilog=list_keys(kind),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "words",
         nargs="*",

@@ -1,4 +1,4 @@
-"""Every key of a config, with its type and default. docs/config.md describes them."""
+"""Every key of a config, with its type, its default, and the meaning that `train.py --help` prints."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -28,27 +28,27 @@ from distamp.config.fields import (
 )
 
 
-def _default(value: object) -> Any:
-    """A default written as a user would write it."""
-    return Field(default=value, validate_default=True)
+def _key(default: object, meaning: str, alias: str | None = None) -> Any:
+    """The default is written as a user would write it, and `...` means that there is none."""
+    return Field(default=default, description=meaning, alias=alias, validate_default=True)
 
 
 class Classification(Named):
-    label_smoothing: BelowOne = 0.0
-    ignore_label: int | None = None
-    class_weights: list[Number] | None = None
+    label_smoothing: BelowOne = _key(0.0, "the share of each label that is spread over all classes")
+    ignore_label: int | None = _key(None, "a label that counts in no loss and no metric")
+    class_weights: list[Number] | None = _key(None, "a weight in the loss for each class")
 
 
 class Regression(Named):
-    loss: Literal["squared", "absolute", "huber"] = "squared"
+    loss: Literal["squared", "absolute", "huber"] = _key("squared", "of the error")
 
 
 Channels = Annotated[list[Finite], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
 
 
 class Normalize(Section):
-    mean: Channels = [0.485, 0.456, 0.406]  # ImageNet's
-    std: Channels = [0.229, 0.224, 0.225]
+    mean: Channels = _key([0.485, 0.456, 0.406], "of each channel, from 0 to 1; by default ImageNet's")
+    std: Channels = _key([0.229, 0.224, 0.225], "likewise")
 
     @pydantic.field_validator("std")
     @classmethod
@@ -70,14 +70,16 @@ _USUAL = {
 
 
 class Augment(Section):
-    flip: bool = False
-    crop: Whole = 0  # the padding around the image that a crop of its own size may take in
-    cutout: Whole = 0  # the square's side
-    resized_crop: UpToOne = 0.0  # the smallest share of the area
-    center_crop: Annotated[UpToOne, Field(gt=0)] | None = None  # of the shorter side
-    mixup: Number = 0.0  # alpha
-    cutmix: Number = 0.0
-    normalize: Normalize | None = None
+    flip: bool = _key(False, "mirror half of the images")
+    crop: Whole = _key(0, "the padding around the image that a crop of its own size may take in")
+    cutout: Whole = _key(0, "the side of a square that is blanked")
+    resized_crop: UpToOne = _key(0.0, "the smallest share of a file's area that a random crop keeps")
+    center_crop: Annotated[UpToOne, Field(gt=0)] | None = _key(
+        None, "the share of the shorter side that a central crop keeps"
+    )
+    mixup: Number = _key(0.0, "mixup's alpha")
+    cutmix: Number = _key(0.0, "cutmix's alpha")
+    normalize: Normalize | None = _key(None, "subtract a mean and divide by a deviation")
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -91,29 +93,55 @@ class Augment(Section):
         return {key: _USUAL.get(key, True) if value is True else value for key, value in kept.items()}
 
 
+class Preset(Named):
+    preset: Text = _key(..., "hf://owner/model, a KerasHub name, or a folder")
+    freeze: bool = _key(False, "train the head alone")
+    lora_rank: Count | None = _key(None, "freeze the backbone, and train LoRA adapters of this rank")
+    lora_layers: Annotated[list[Text], Field(min_length=1)] | None = _key(
+        None, "the layers that get adapters; by default attention's query and value"
+    )
+    resize: bool = _key(True, "resize images to the size that the preset was trained at")
+    length: Annotated[Count, Field(ge=4)] | None = _key(None, "the most tokens in an example; by default the preset's")
+    dropout: BelowOne | None = _key(None, "in a classifier's head; by default the preset's")
+
+    @pydantic.model_validator(mode="after")
+    def _needs_a_rank(self) -> Self:
+        if self.lora_layers and not self.lora_rank:
+            raise ValueError("needs a lora_rank for its lora_layers")
+        return self
+
+
 class Data(Named):
-    augment: Augment = _default({})
+    augment: Augment = _key({}, "random changes to training images")
+    _model: Named | None = None
+
+    def pair_with(self, model: Named) -> None:
+        self._model = model
+
+    def paired_preset(self) -> Preset | None:
+        """The config's model, if that is a preset. Its tokenizer is then part of reading the data."""
+        return self._model if isinstance(self._model, Preset) else None
 
 
 class Synthetic(Data):
-    examples: Count = 6400
-    test_examples: Count = 640
-    size: Count = 32
-    channels: Count = 3
-    classes: Annotated[Count, Field(ge=2)] = 10
+    examples: Count = _key(6400, "in the training set")
+    test_examples: Count = _key(640, "in the test set")
+    size: Count = _key(32, "the side of an image, in pixels")
+    channels: Count = _key(3, "of an image")
+    classes: Annotated[Count, Field(ge=2)] = _key(10, "the number of classes")
 
 
 class Npz(Data):
-    path: Text
-    classes: Count | None = None
-    pixel_max: Positive | None = None  # the value of white, in images that are not uint8
+    path: Text = _key(..., "a file with x_train, y_train, x_test and y_test")
+    classes: Count | None = _key(None, "the number of classes, if the labels do not show it")
+    pixel_max: Positive | None = _key(None, "the value of white, in images that are not uint8")
 
 
 class Idx(Data):
-    dataset: Literal["mnist", "fashion_mnist", "fashion_mnist_sample"] | None = None
-    path: Text | None = None
-    mirror: Text | None = None
-    classes: Count | None = None
+    dataset: Literal["mnist", "fashion_mnist", "fashion_mnist_sample"] | None = _key(None, "the public data set")
+    path: Text | None = _key(None, "the folder of the four files")
+    mirror: Text | None = _key(None, "another address to download from")
+    classes: Count | None = _key(None, "the number of classes, if the labels do not show it")
 
     @pydantic.model_validator(mode="after")
     def _needs_files(self) -> Self:
@@ -123,9 +151,9 @@ class Idx(Data):
 
 
 class Cifar(Data):
-    dataset: Literal["cifar10", "cifar100"] = "cifar10"
-    path: Text | None = None
-    mirror: Text | None = None
+    dataset: Literal["cifar10", "cifar100"] = _key("cifar10", "the public data set")
+    path: Text | None = _key(None, "the archive or its folder, in place of a download")
+    mirror: Text | None = _key(None, "another address to download from")
 
 
 Side = Annotated[Count, Field(le=8192)]
@@ -133,35 +161,54 @@ TestShare = Annotated[BelowOne, Field(gt=0)]
 
 
 class ImageFolder(Data):
-    path: Text
-    size: Side = 224
-    test_share: TestShare = 0.1
-    split_seed: Whole = 0
-    train_folder: Pattern | None = None
-    test_folder: Pattern | None = None
+    path: Text = _key(..., "a folder with a folder for each class")
+    size: Side = _key(224, "the side of an image, in pixels")
+    test_share: TestShare = _key(0.1, "the share that is held out, if there is no test set")
+    split_seed: Whole = _key(0, "decides which examples are held out")
+    train_folder: Pattern | None = _key(None, "in path, where its name does not tell")
+    test_folder: Pattern | None = _key(None, "likewise")
 
 
 class Tfrecord(Data):
-    path: Text
-    size: Side = 224
-    classes: Count | None = None
-    label_offset: Whole | None = None
-    image_key: Text = "image/encoded"
-    label_key: Text = "image/class/label"
-    train_files: Pattern | None = None
-    test_files: Pattern | None = None
-    shuffle_block: Count = 1
-    parse: Text | None = None  # module:function, for records with features of the user's own
-    outputs: Count | None = None
+    path: Text = _key(..., "the folder of the files")
+    size: Side = _key(224, "the side of an image, in pixels")
+    classes: Count | None = _key(None, "the number of classes, if the labels do not show it")
+    label_offset: Whole | None = _key(None, "subtracted from each label")
+    image_key: Text = _key("image/encoded", "the feature with the image file")
+    label_key: Text = _key("image/class/label", "the feature with the label")
+    train_files: Pattern | None = _key(None, "a pattern in path, where the names do not tell")
+    test_files: Pattern | None = _key(None, "likewise")
+    shuffle_block: Count = _key(1, "neighbouring records that stay together")
+    parse: Text | None = _key(None, "module:function, for records with features of your own")
+    outputs: Count | None = _key(None, "the model's outputs, with parse")
 
 
 class TextData(Data):
-    path: Text
-    context: Count = 256
-    test_path: Text | None = None
-    test_share: TestShare = 0.1
-    vocabulary: Annotated[Count, Field(ge=2)] | None = None
-    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
+    path: Text = _key(..., "a file of text or of tokens")
+    context: Count = _key(256, "tokens in an example")
+    test_path: Text | None = _key(None, "a file to test on")
+    test_share: TestShare = _key(0.1, "the share that is held out, if there is no test set")
+    vocabulary: Annotated[Count, Field(ge=2)] | None = _key(
+        None, "the number of different tokens, for a file of tokens"
+    )
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = _key("uint16", "of the tokens in a raw file")
+
+
+class Table(Data):
+    path: Text = _key(..., "a .csv, .tsv or .jsonl file")
+    test_path: Text | None = _key(None, "a file to test on")
+    test_share: TestShare = _key(0.1, "the share that is held out, if there is no test set")
+    split_seed: Whole = _key(0, "decides which examples are held out")
+
+
+class LabelledText(Table):
+    input_column: Text = _key("text", "the column with the text")
+    target_column: Text = _key("label", "the column with its class")
+
+
+class Prompts(Table):
+    input_column: Text = _key("prompt", "the column with the prompt")
+    target_column: Text = _key("answer", "the column with its answer")
 
 
 class ImportedData(Data, Imported):
@@ -169,30 +216,30 @@ class ImportedData(Data, Imported):
 
 
 class Cnn(Named):
-    widths: Annotated[list[Count], Field(min_length=1)] = [32, 64]
-    depth: Count = 1
-    hidden: Whole = 128
-    dropout: BelowOne = 0.0
+    widths: Annotated[list[Count], Field(min_length=1)] = _key([32, 64], "the channels of each stage")
+    depth: Count = _key(1, "convolutions in a stage")
+    hidden: Whole = _key(128, "the width of the dense layer, or 0 for none")
+    dropout: BelowOne = _key(0.0, "the share of units dropped")
 
 
 class Mlp(Named):
-    hidden: list[Count] = [1024, 1024]
-    dropout: BelowOne = 0.0
+    hidden: list[Count] = _key([1024, 1024], "the width of each layer")
+    dropout: BelowOne = _key(0.0, "the share of units dropped")
 
 
 class AlexNet(Named):
-    dropout: BelowOne = 0.5
+    dropout: BelowOne = _key(0.5, "the share of units dropped")
 
 
 class GoogLeNet(Named):
-    dropout: BelowOne = 0.4
+    dropout: BelowOne = _key(0.4, "the share of units dropped")
 
 
 class Gpt(Named):
-    depth: Count = 12
-    width: Count = 768
-    heads: Count = 12
-    dropout: BelowOne = 0.0
+    depth: Count = _key(12, "the number of blocks")
+    width: Count = _key(768, "of a token's vector")
+    heads: Count = _key(12, "of attention")
+    dropout: BelowOne = _key(0.0, "the share of units dropped")
 
 
 def is_application(model_name: str) -> bool:
@@ -200,20 +247,20 @@ def is_application(model_name: str) -> bool:
 
 
 class Batch(Section):
-    per_rank: Count = 64
-    accumulate: Count = 1
-    global_: Count | None = Field(default=None, alias="global")
-    reference: Count = 64
+    per_rank: Count = _key(64, "examples in one rank's micro-batch")
+    accumulate: Count = _key(1, "micro-batches in an update")
+    global_: Count | None = _key(None, "fixes the examples in an update, on any number of ranks", alias="global")
+    reference: Count = _key(64, "the global batch that the rate and the steps were written for")
 
 
 class Train(Section):
-    duration: Length = _default("5 epochs")
-    xla: bool | None = None  # None: on GPUs
-    eager: bool = False
-    ema: BelowOne | None = None
-    sync_batch_norm: bool = False
-    autotune: bool = True
-    deterministic: bool = False
+    duration: Length = _key("5 epochs", "in epochs, or in steps of batch.reference")
+    xla: bool | None = _key(None, "compile the step with XLA; by default on GPUs")
+    eager: bool = _key(False, "compile nothing, for debugging")
+    ema: BelowOne | None = _key(None, "the momentum of a moving average of the weights")
+    sync_batch_norm: bool = _key(False, "normalise over all ranks' micro-batches")
+    autotune: bool = _key(True, "let cuDNN and XLA time kernels to choose among them")
+    deterministic: bool = _key(False, "use only ops that give the same bits each time")
 
     @pydantic.field_validator("xla", mode="before")
     @classmethod
@@ -228,32 +275,51 @@ class Train(Section):
 
 
 class Optimizer(Named):
-    lr: Number = 0.001
-    scaling: Literal["auto", "linear", "sqrt", "none"] = "auto"
-    clip_norm: Positive | None = None
-    weight_decay: Number = 0.0
+    lr: Number = _key(0.001, "the peak learning rate at batch.reference")
+    scaling: Literal["auto", "linear", "sqrt", "none"] = _key("auto", "how the rate follows the global batch")
+    clip_norm: Positive | None = _key(None, "limits the global norm of the averaged gradient")
+    weight_decay: Number = _key(0.0, "of all but norms and biases")
 
 
-class Sgd(Optimizer):
-    lr: Number = 0.05
-    momentum: BelowOne = 0.9
-    nesterov: bool = False
+class Group(Section):
+    match: Text = _key(..., "a regular expression that is searched in each variable's path")
+    lr_factor: Number = _key(1.0, "multiplies their rate")
+    weight_decay: Number | None = _key(None, "in place of the optimizer's")
+
+    @pydantic.field_validator("match")
+    @classmethod
+    def _compiles(cls, match: str) -> str:
+        try:
+            re.compile(match)
+        except re.error as error:
+            raise ValueError(f"should be a regular expression ({error})") from None
+        return match
 
 
-class Lars(Optimizer):
-    lr: Number = 1.0
-    momentum: BelowOne = 0.9
-    trust: Positive = 0.001
+class GroupedOptimizer(Optimizer):
+    groups: list[Group] = _key([], "a rate or a decay for some layers; the first match counts")
 
 
-class AdamW(Optimizer):
-    beta_1: BelowOne = 0.9
-    beta_2: BelowOne = 0.999
-    epsilon: Positive = 1e-8
+class Sgd(GroupedOptimizer):
+    lr: Number = _key(0.05, "the peak learning rate at batch.reference")
+    momentum: BelowOne = _key(0.9, "the share of the last update that is kept")
+    nesterov: bool = _key(False, "use Nesterov's momentum")
+
+
+class Lars(GroupedOptimizer):
+    lr: Number = _key(1.0, "the peak learning rate at batch.reference")
+    momentum: BelowOne = _key(0.9, "the share of the last update that is kept")
+    trust: Positive = _key(0.001, "a layer's step relative to its norm")
+
+
+class AdamW(GroupedOptimizer):
+    beta_1: BelowOne = _key(0.9, "the decay of the gradient's mean")
+    beta_2: BelowOne = _key(0.999, "the decay of its square's mean")
+    epsilon: Positive = _key(1e-8, "added to the root of that")
 
 
 class Lamb(AdamW):
-    epsilon: Positive = 1e-6
+    epsilon: Positive = _key(1e-6, "added to the root of that")
 
 
 class ImportedOptimizer(Optimizer, Imported):
@@ -265,24 +331,24 @@ class ImportedOptimizer(Optimizer, Imported):
 
 
 class Schedule(Named):
-    warmup: Point = _default("5%")
+    warmup: Point = _key("5%", "in epochs, steps or % of the run")
 
 
 class Cosine(Schedule):
-    end: UpToOne = 0.0
+    end: UpToOne = _key(0.0, "the last rate, as a share of the peak")
 
 
 class Polynomial(Cosine):
-    power: Positive = 2.0
+    power: Positive = _key(2.0, "of the decay")
 
 
 class Step(Schedule):
-    milestones: list[Point] = _default(["50%", "75%"])
-    factor: UpToOne = 0.1
+    milestones: list[Point] = _key(["50%", "75%"], "where the rate drops")
+    factor: UpToOne = _key(0.1, "multiplies the rate at each")
 
 
 class InverseTime(Schedule):
-    half_life: Point = _default("25%")
+    half_life: Point = _key("25%", "the time in which the rate halves")
 
     @pydantic.model_validator(mode="after")
     def _needs_time(self) -> Self:
@@ -296,16 +362,18 @@ class ImportedSchedule(Schedule, Imported):
 
 
 class Precision(Section):
-    mode: Literal["auto", "fp32", "fp16", "bf16"] = "auto"
-    loss_scale: Literal["dynamic"] | Annotated[Positive, Field(le=1e38)] = "dynamic"
-    wire: Literal["auto", "fp16", "fp32"] = "auto"
-    method: Literal["policy", "rewrite"] = "policy"
-    tf32: bool = True
-    report: bool = False
+    mode: Literal["auto", "fp32", "fp16", "bf16"] = _key("auto", "the type to compute in")
+    loss_scale: Literal["dynamic"] | Annotated[Positive, Field(le=1e38)] = _key(
+        "dynamic", "dynamic or a number, wherever fp16 is used"
+    )
+    wire: Literal["auto", "fp16", "fp32"] = _key("auto", "the type that gradients travel in")
+    method: Literal["policy", "rewrite"] = _key("policy", "a Keras policy, or TensorFlow's graph rewrite")
+    tf32: bool = _key(True, "let GPUs round fp32 to TF32 in matrix products")
+    report: bool = _key(False, "list the type of each kind of op")
 
 
 class Metric(Imported):
-    head: str | int | None = None  # of a model with several outputs
+    head: str | int | None = _key(None, "the output to score, if there are several")
 
     @pydantic.field_validator("name")
     @classmethod
@@ -316,10 +384,10 @@ class Metric(Imported):
 
 
 class Eval(Section):
-    every: Interval = _default("1 epochs")
-    metrics: dict[str, Metric] = {}
-    best: Text | None = None
-    patience: Count | None = None
+    every: Interval = _key("1 epochs", "in steps, epochs, seconds, minutes or hours")
+    metrics: dict[str, Metric] = _key({}, "Keras metrics, each under a name of your own")
+    best: Text | None = _key(None, 'the score that picks best.npz, such as "max auc"')
+    patience: Count | None = _key(None, "evaluations without gain after which the run finishes")
 
     @pydantic.field_validator("metrics")
     @classmethod
@@ -337,22 +405,45 @@ class Eval(Section):
 
 
 class Log(Section):
-    every: Interval = _default("50 steps")
+    every: Interval = _key("50 steps", "in steps, epochs, seconds, minutes or hours")
 
 
 class Checkpoint(Section):
-    every: Interval = _default("10 minutes")
-    keep: Count = 3
+    every: Interval = _key("10 minutes", "in steps, epochs, seconds, minutes or hours")
+    keep: Count = _key(3, "the last ones kept, beside the best")
 
 
 class Cluster(Section):
-    timeout: Time = _default("10 minutes")
-    time_limit: Time | None = None
+    timeout: Time = _key("10 minutes", "without progress, after which the job counts as hung")
+    time_limit: Time | None = _key(None, "save and stop within this time")
 
 
 class Profiler(Named):
-    after: Whole = 10
-    steps: Count = 5
+    after: Whole = _key(10, "steps before the trace begins")
+    steps: Count = _key(5, "in the trace")
+
+
+class Mlflow(Named):
+    uri: Text | None = _key(None, "the tracking store; by default MLflow's own choice")
+    experiment: Text | None = _key(None, "by default MLFLOW_EXPERIMENT_NAME, or distamp")
+
+
+class Wandb(Named):
+    project: Text | None = _key(None, "by default WANDB_PROJECT, or distamp")
+    entity: Text | None = _key(None, "the team or user")
+    mode: Literal["online", "offline"] | None = _key(None, "by default WANDB_MODE, or online")
+
+
+class InitFrom(Section):
+    path: Text = _key(..., "a run directory, a checkpoint or a .weights.h5")
+    head: Literal["kept", "new"] = _key("kept", "new leaves out the last layer")
+
+
+def _path_or_section(value: object) -> object:
+    """Chosen here, so that an error speaks of the one form that the user meant."""
+    if isinstance(value, dict):
+        return InitFrom.model_validate(value)
+    return pydantic.TypeAdapter(Text | None).validate_python(value)
 
 
 CHOICES = {
@@ -365,6 +456,8 @@ CHOICES = {
             "image_folder": ImageFolder,
             "tfrecord": Tfrecord,
             "text": TextData,
+            "labelled_text": LabelledText,
+            "prompts": Prompts,
             "synthetic": Synthetic,
         },
         ImportedData,
@@ -378,6 +471,7 @@ CHOICES = {
             "alexnet": AlexNet,
             "googlenet": GoogLeNet,
             "gpt": Gpt,
+            "keras_hub": Preset,
         }
     ),
     "optimizer": Choice({"sgd": Sgd, "adamw": AdamW, "lars": Lars, "lamb": Lamb}, ImportedOptimizer),
@@ -392,28 +486,34 @@ CHOICES = {
         ImportedSchedule,
     ),
 }
-HOOKS = Choice({"gradient_range": Named, "profiler": Profiler}, has_default=False)
+HOOKS = Choice({"gradient_range": Named, "profiler": Profiler, "mlflow": Mlflow, "wandb": Wandb}, has_default=False)
 
 
 class Config(Section):
     """A fork adds keys of its own in a subclass."""
 
-    run_dir: Text | None = None
-    init_from: Text | None = None
-    seed: Whole = 0
-    task: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["task"])] = _default({})
-    data: Annotated[SerializeAsAny[Data], BeforeValidator(CHOICES["data"])] = _default({})
-    model: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["model"])] = _default({})
-    batch: Batch = _default({})
-    train: Train = _default({})
-    optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(CHOICES["optimizer"])] = _default({})
-    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(CHOICES["schedule"])] = _default({})
-    precision: Precision = _default({})
-    eval: Eval = _default({})
-    checkpoint: Checkpoint = _default({})
-    log: Log = _default({})
-    cluster: Cluster = _default({})
-    hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(HOOKS)]] = []
+    run_dir: Text | None = _key(None, "resumed if it holds a checkpoint; by default a new one in runs/")
+    init_from: Annotated[str | InitFrom | None, BeforeValidator(_path_or_section)] = _key(
+        None, "the weights that a new run starts from: a path, or these keys"
+    )
+    seed: Whole = _key(0, "of the first weights, the order of the data, and all random draws")
+    task: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["task"])] = _key({}, "the loss and the metrics")
+    data: Annotated[SerializeAsAny[Data], BeforeValidator(CHOICES["data"])] = _key({}, "the examples")
+    model: Annotated[SerializeAsAny[Named], BeforeValidator(CHOICES["model"])] = _key({}, "the network")
+    batch: Batch = _key({}, "the examples in an update")
+    train: Train = _key({}, "how long and how the step runs")
+    optimizer: Annotated[SerializeAsAny[Optimizer], BeforeValidator(CHOICES["optimizer"])] = _key({}, "the update rule")
+    schedule: Annotated[SerializeAsAny[Schedule], BeforeValidator(CHOICES["schedule"])] = _key(
+        {}, "the learning rate over time"
+    )
+    precision: Precision = _key({}, "half precision")
+    eval: Eval = _key({}, "evaluation on the test set")
+    checkpoint: Checkpoint = _key({}, "saving")
+    log: Log = _key({}, "lines of progress")
+    cluster: Cluster = _key({}, "limits of time")
+    hooks: list[Annotated[SerializeAsAny[Named], BeforeValidator(HOOKS)]] = _key(
+        [], "a list of things that watch the run"
+    )
 
     def as_values(self) -> dict[str, Any]:
         """As a file would have it."""
@@ -422,9 +522,15 @@ class Config(Section):
     @pydantic.field_validator("model")
     @classmethod
     def _normalized_once(cls, model: Named, known: pydantic.ValidationInfo) -> Named:
-        if is_application(model.name) and "data" in known.data and known.data["data"].augment.normalize:
+        scales_itself = is_application(model.name) or isinstance(model, Preset)
+        if scales_itself and "data" in known.data and known.data["data"].augment.normalize:
             raise ValueError("scales its inputs as its weights expect; set data.augment.normalize=false")
         return model
+
+    @pydantic.model_validator(mode="after")
+    def _pair_the_data_with_the_model(self) -> Self:
+        self.data.pair_with(self.model)
+        return self
 
     @pydantic.field_validator("precision")
     @classmethod

@@ -10,6 +10,7 @@ from distamp.config.fields import Named
 from distamp.config.imports import construct
 from distamp.data.source import ArraySource, DataSet, EncodedImages, Source
 from distamp.data.sources import BUILT_INS
+from distamp.data.tokenized import tokenized
 from distamp.errors import DistampError
 from distamp.structure import leaves, named_leaves
 
@@ -42,7 +43,7 @@ def load_data(config: schema.Data, task: Named | None = None) -> DataSet:
         )
     data = DataSet(**{name: getattr(made, name) for name in names})
     _check_augmentation(config.augment, data)
-    return data
+    return tokenized(data, config.paired_preset())
 
 
 def describe_data(data: DataSet) -> list[str]:

@@ -2,11 +2,13 @@
 
 import functools
 import io
+import re
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
+from distamp.cluster import native_log
 from distamp.config import schema
 from distamp.data import image_files
 from distamp.data.augment import DRAWS
@@ -17,13 +19,14 @@ _ATTEMPTS = 10  # at a random crop that fits into the image
 _WIDEST = 4 / 3
 _HALVINGS = 4  # JPEG's decoder can shrink by 1, 2, 4 or 8, faster than it decodes in full and without aliasing
 _BY_PILLOW = _HALVINGS
+_LOST_PIXELS = re.compile("Corrupt JPEG data: ((premature|bad|found) .*)")  # libjpeg only warns, and fills in grey
 
 
 class Decoder:
     def __init__(self, source: EncodedImages, config: schema.Augment, *, training: bool) -> None:
         self._source = source
         self._smallest_area = config.resized_crop if training else 0.0
-        self._centre = config.center_crop or (0.875 if config.resized_crop else 1.0)
+        self._centre = _centre_of(config)
 
     def plan(self, contents: Array, indices: Array, seeds: Array) -> Array:
         """For each image a row of its window (top, left, height, width), and the way to decode it."""
@@ -39,8 +42,20 @@ class Decoder:
             for n in range(_HALVINGS)
         ]
         window = tf.ensure_shape(tf.switch_case(plan[4], [*ways, by_pillow]), (None, None, 3))
-        square = tf.raw_ops.ResizeBilinear(images=window[None], size=[self._source.size] * 2, half_pixel_centers=True)
-        return tf.cast(square[0] + 0.5, tf.uint8)
+        return _squares(window[None], self._source.size)[0]
+
+    def decode_one(self, index: int) -> Array:
+        """Outside a pipeline, for evaluation's crop."""
+        content, seeds = self._source.example(index)[0], np.zeros(1, np.uint64)
+        (plan,) = self.plan(np.array([content], object), np.array([index]), seeds)
+        try:
+            with tf.device("/CPU:0"), native_log.captured() as log:
+                square = self.decode(content, tf.constant(plan), lambda: self.window_by_pillow(content, index, seeds))
+        except tf.errors.InvalidArgumentError:
+            raise image_files.unreadable(self._source.name_of(index), "its JPEG data is damaged") from None
+        if fault := _LOST_PIXELS.search(log.getvalue()):
+            raise image_files.unreadable(self._source.name_of(index), f"its JPEG data is damaged ({fault[1]})")
+        return np.asarray(square)
 
     def window_by_pillow(self, content: bytes, index: int, seed: Array) -> Array:
         image = image_files.decode(io.BytesIO(content), self._source.name_of(index))
@@ -65,6 +80,33 @@ class Decoder:
             sides, corners = _random_windows(shapes, seeds, self._smallest_area)
         halvings = np.log2(sides.min(axis=1, keepdims=True) / self._source.size).clip(0, _HALVINGS - 1) // 1
         return np.hstack([corners // 2**halvings, sides // 2**halvings, halvings]).astype(np.int32)
+
+
+def cropped_as_for_evaluation(images: tf.Tensor, size: int, config: schema.Augment, *, always: bool) -> tf.Tensor:
+    """The Decoder's window, shrinking and resizing, for a batch that is decoded already, in ops that ONNX has too.
+
+    Images of the final size count as cropped already, unless `always`.
+    """
+    shape, channels = tf.shape(images)[1:3], images.shape[-1]
+    shorter = tf.reduce_min(shape)
+    side = tf.maximum(tf.cast(tf.round(tf.cast(shorter, tf.float64) * _centre_of(config)), tf.int32), 1)
+    if not always:
+        side = tf.where(tf.reduce_all(tf.equal(shape, size)), size, side)
+    factor = tf.reduce_max([tf.where(side >= size * 2**n, 2**n, 1) for n in range(_HALVINGS)])
+    corner, count = (shape - side) // 2 // factor * factor, side // factor
+    window = images[:, corner[0] : corner[0] + count * factor, corner[1] : corner[1] + count * factor]
+    blocks = tf.reshape(tf.cast(window, tf.float32), [-1, count, factor, count, factor, channels])
+    return tf.ensure_shape(_squares(tf.floor(tf.reduce_mean(blocks, [2, 4]) + 0.5), size), (None, size, size, channels))
+
+
+def _centre_of(config: schema.Augment) -> float:
+    return config.center_crop or (0.875 if config.resized_crop else 1.0)
+
+
+def _squares(windows: tf.Tensor, size: int) -> tf.Tensor:
+    return tf.cast(
+        tf.raw_ops.ResizeBilinear(images=windows, size=[size, size], half_pixel_centers=True) + 0.5, tf.uint8
+    )
 
 
 def _random_windows(shapes: Array, seeds: Array, smallest_area: float) -> tuple[Array, Array]:

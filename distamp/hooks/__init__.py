@@ -10,11 +10,12 @@ from distamp.hooks.gradient_range import GradientRange
 from distamp.hooks.profiler import Profiler
 from distamp.hooks.results import Results
 from distamp.hooks.tensorboard import TensorBoard
+from distamp.hooks.trackers import Mlflow, Wandb
 from distamp.run.loop import EVENTS
 
 __all__ = ["Console", "Results", "TensorBoard", "build_hooks"]
 
-BUILT_INS = {"gradient_range": GradientRange, "profiler": Profiler}
+BUILT_INS = {"gradient_range": GradientRange, "profiler": Profiler, "mlflow": Mlflow, "wandb": Wandb}
 
 
 def build_hooks(configs: Sequence[Named]) -> list[object]:

@@ -1,6 +1,8 @@
 """Progress on rank 0: whole lines, which stay readable in a job's log, and on a terminal a live bar below them."""
 
+import contextlib
 import datetime
+import os
 import shlex
 import sys
 from typing import Any
@@ -20,7 +22,7 @@ class Console:
         self._limits_told: set[str] = set()
         self._has_told_precision = False
         # mpirun gives its ranks a terminal too, but tags and mixes what they write to it.
-        is_live = sys.stdout.isatty() and not launcher.launched_as().variable
+        is_live = _take_the_launchers_terminal() or (sys.stdout.isatty() and not launcher.launched_as().variable)
         columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
         self._bar = (
             progress.Progress("step", *columns, "left", refresh_per_second=2, transient=True) if is_live else None
@@ -88,6 +90,17 @@ class Console:
     def on_exit(self, run: Run) -> None:
         if self._bar:
             self._bar.stop()
+
+
+def _take_the_launchers_terminal() -> bool:
+    """Makes it this rank's output, if launch/local.sh has named one."""
+    with contextlib.suppress(KeyError, OSError):  # after `su`, it belongs to somebody else
+        terminal = os.open(os.environ["DISTAMP_TERMINAL"], os.O_WRONLY | os.O_NOCTTY)
+        sys.stdout.flush()
+        os.dup2(terminal, sys.stdout.fileno())
+        os.close(terminal)
+        return True
+    return False
 
 
 def _say(text: str) -> None:

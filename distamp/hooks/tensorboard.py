@@ -10,6 +10,11 @@ from distamp.data.sources.record_format import framed
 from distamp.run.run import Run
 
 
+def scalars_of(group: str, record: dict[str, Any]) -> dict[str, float]:
+    numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
+    return {f"{group}/{name}": value for name, value in numbers.items() if name not in ("step", "examples")}
+
+
 class TensorBoard:
     def on_start(self, run: Run) -> None:
         self._path = run.directory / files.TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
@@ -25,10 +30,7 @@ class TensorBoard:
         self._write_scalars(run, "eval", record["eval"])
 
     def _write_scalars(self, run: Run, group: str, record: dict[str, Any]) -> None:
-        numbers = {name: value for name, value in record.items() if isinstance(value, int | float)}
-        values = [
-            {"tag": f"{group}/{n}", "simple_value": v} for n, v in numbers.items() if n not in ("step", "examples")
-        ]
+        values = [{"tag": name, "simple_value": value} for name, value in scalars_of(group, record).items()]
         self._write(step=run.step, summary={"value": values})
 
     def _write(self, **fields: Any) -> None:

@@ -68,9 +68,13 @@ def momentum(
 def decay(optimizer: keras.Optimizer, variables: Variables) -> None:
     """Decoupled from the gradient, and in proportion to the learning rate."""
     if optimizer.weight_decay:
-        factor = 1 - tf.cast(optimizer.learning_rate, tf.float32) * optimizer.weight_decay
-        for variable in map(tf_variable, filter(optimizer._use_weight_decay, variables)):
-            variable.assign(tf.multiply(variable, factor), read_value=False)
+        shrink(list(filter(optimizer._use_weight_decay, variables)), optimizer.learning_rate, optimizer.weight_decay)
+
+
+def shrink(variables: Variables, rate: tf.Tensor, weight_decay: float) -> None:
+    factor = 1 - tf.cast(rate, tf.float32) * weight_decay
+    for variable in map(tf_variable, variables):
+        variable.assign(tf.multiply(variable, factor), read_value=False)
 
 
 def use_fused_kernel(optimizer: keras.Optimizer) -> None:

@@ -1,12 +1,14 @@
 """What Keras keeps private about optimizers."""
 
 import collections
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from distamp.errors import DistampError
 from distamp.internals.layers import Variable
 
 Slots = dict[int, list[keras.Variable]]  # by the id of the variable that they belong to
@@ -22,6 +24,27 @@ def index_in(optimizer: keras.Optimizer, variable: Variable) -> int | None:
 
 def own_iterations(optimizer: keras.Optimizer) -> keras.Variable:
     return optimizer._iterations
+
+
+def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that make its updates. A MultiOptimizer that maps by a function has none until it is built."""
+    return list(optimizer.optimizers) if isinstance(optimizer, keras.optimizers.MultiOptimizer) else [optimizer]
+
+
+def apply_parts_by(optimizer: keras.optimizers.MultiOptimizer, steps: keras.Variable) -> None:
+    """Makes its parts' schedules follow `steps`, and lets it update only some of its variables, as others can."""
+
+    def apply(gradients: Sequence[tf.Tensor], variables: Sequence[Variable]) -> None:
+        for part in optimizer.optimizers:
+            pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if index_in(part, v) is not None]
+            with contextlib.ExitStack() as stack:
+                if isinstance(schedule := part._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+                    stack.callback(setattr, part, "learning_rate", schedule)
+                    part.learning_rate = lambda rate=schedule(steps.value.read_value()): rate  # noqa: B008
+                part.apply([gradient for gradient, _ in pairs], [variable for _, variable in pairs])
+        optimizer._iterations.assign_add(1)
+
+    vars(optimizer)["apply"] = apply
 
 
 def rate_setting(optimizer: keras.Optimizer) -> Any:
@@ -40,13 +63,18 @@ def moments_of(optimizer: keras.optimizers.Adam, variable: Variable) -> tuple[tf
 
 def moving_averages(optimizer: keras.Optimizer) -> list[tuple[Variable, keras.Variable]]:
     """Each trained variable with its EMA, if the optimizer keeps one."""
-    if not (optimizer.built and optimizer.use_ema):
-        return []
-    return list(zip(optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True))
+    averaging = [part for part in parts_of(optimizer) if part.built and part.use_ema]
+    return [
+        pair
+        for part in averaging
+        for pair in zip(part._trainable_variables, part._model_variables_moving_average, strict=True)
+    ]
 
 
 def build_for(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> Slots:
     """Builds it, or builds it again for more variables, keeping its values. The old variables come first."""
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return _build_parts(optimizer, variables)
     before, was_built = optimizer.variables, optimizer.built
     old_count = len(optimizer._trainable_variables)
     if was_built:
@@ -77,14 +105,38 @@ def build_for(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> Slot
     return slots
 
 
+def _build_parts(optimizer: keras.optimizers.MultiOptimizer, variables: Sequence[Variable]) -> Slots:
+    """Its own `build` works only once, and would hide which slots its parts make."""
+    parts, owners = optimizer._inner_optimizers, vars(optimizer).setdefault("_var_to_optimizer_idx", {})
+    for variable in variables:
+        if (key := optimizer._var_key(variable)) not in owners:
+            part = optimizer._optimizer_map(variable)
+            wrappers = keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer
+            if not isinstance(part, keras.Optimizer) or isinstance(part, wrappers):
+                raise DistampError(f"a MultiOptimizer should map each variable to a plain optimizer, not {part!r:.80}")
+            if part not in parts:
+                parts.append(part)
+            owners[key] = parts.index(part)
+    slots: Slots = {}
+    for index, part in enumerate(parts):
+        part.loss_scale_factor = None
+        if own := [variable for variable in variables if owners[optimizer._var_key(variable)] == index]:
+            slots |= build_for(part, own)
+    keras.Optimizer.build(optimizer, list(variables))
+    return slots
+
+
 class OwnDecay(keras.Optimizer):
     """An optimizer that decays weights as part of its update, and may update all variables in one call."""
 
     def update_all(self, gradients: Sequence[tf.Tensor], variables: Sequence[Variable], rate: tf.Tensor) -> None:
         super()._backend_update_step(gradients, variables, rate)
 
+    def update_groups(self, gradients: Sequence[tf.Tensor], variables: Sequence[Variable], rate: tf.Tensor) -> None:
+        self.update_all(gradients, variables, rate)
+
     def _backend_update_step(self, *arguments: Any) -> None:
-        self.update_all(*arguments)
+        self.update_groups(*arguments)
 
     def _apply_weight_decay(self, variables: Sequence[Variable]) -> None:
         pass

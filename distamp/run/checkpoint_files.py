@@ -1,5 +1,6 @@
 """Checkpoints on disk. One is a zip of .npy arrays and a JSON record, so nothing in it is ever unpickled."""
 
+import contextlib
 import dataclasses
 import json
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 
 from distamp.data.source import Array
 from distamp.errors import DistampError
+from distamp.run import frozen_weights
 from distamp.run.progress import Progress
 from distamp.run_directory import HAS_SAVED, METRICS, atomically, sync, writing
 
@@ -36,11 +38,13 @@ def name_of(examples: int) -> str:
 def write(folder: Path, snapshot: Snapshot, keep: int) -> None:
     """Adds a checkpoint, and only then removes those that are neither among the last `keep` nor the best."""
     progress = snapshot.progress
-    record = json.dumps({"format": FORMAT, "progress": dataclasses.asdict(progress)})
     with atomically(folder / name_of(progress.examples)) as scratch:
+        frozen = frozen_weights.store(folder, progress, snapshot.arrays)
+        arrays = {key: array for key, array in snapshot.arrays.items() if key not in frozen}
+        record = json.dumps({"format": FORMAT, "progress": dataclasses.asdict(progress), "frozen": frozen})
         if (metrics := folder.parent / METRICS).exists():
             sync(metrics)  # or a power cut could leave it shorter than this checkpoint says
-        np.savez(scratch, allow_pickle=False, record=np.frombuffer(record.encode(), np.uint8), **snapshot.arrays)
+        np.savez(scratch, allow_pickle=False, record=np.frombuffer(record.encode(), np.uint8), **arrays)
     with writing(folder.parent / HAS_SAVED):
         (folder.parent / HAS_SAVED).touch()
     best = None if progress.best_examples is None else folder / name_of(progress.best_examples)
@@ -50,6 +54,13 @@ def write(folder: Path, snapshot: Snapshot, keep: int) -> None:
     for path in _listing(folder)[:-keep]:
         if path != best:
             path.unlink()
+    with contextlib.suppress(*_DAMAGE):  # a damaged checkpoint might yet be put back, and need any of them
+        frozen_weights.keep_only(folder, {digest for path in folder.glob("*.npz") for digest in _frozen_in(path)})
+
+
+def _frozen_in(path: Path) -> list[str]:
+    with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
+        return list(json.loads(archive["record"].tobytes()).get("frozen", {}).values())
 
 
 def read(path: Path) -> Snapshot:
@@ -60,6 +71,8 @@ def read(path: Path) -> Snapshot:
             arrays = dict(archive)
         record = json.loads(arrays.pop("record").tobytes())
         version = record["format"]
+        for key, digest in record.get("frozen", {}).items() if version <= FORMAT else ():
+            arrays[key] = frozen_weights.load(path.resolve().parent, digest)
     except _DAMAGE as error:
         raise _Damaged(f"{path} is damaged ({error})") from None
     if version > FORMAT:

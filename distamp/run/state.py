@@ -12,11 +12,12 @@ from distamp.cluster import replicas
 from distamp.cluster.collectives import Cluster
 from distamp.data.source import Array
 from distamp.errors import DistampError
-from distamp.internals.layers import Variable, name_of, set_trainable_flags, trainable_flags, variables_of
+from distamp.internals.layers import Variable, set_trainable_flags, trainable_flags, variables_of
 from distamp.internals.optimizers import trained_by
 from distamp.models.fingerprint import change_between, fingerprint
 from distamp.run.checkpoint_files import Snapshot
 from distamp.run.progress import Progress
+from distamp.run.weights import assign_all
 from distamp.step.optimizer import DistributedOptimizer
 
 
@@ -108,18 +109,6 @@ class State:
                 raise DistampError(
                     f"{name} trains other variables than when the run began; undo that, or use init_from"
                 )
-
-
-def assign_all(variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
-    for key in [*variables, *arrays]:
-        needed, stored = (tuple(each[key].shape) if key in each else "absent" for each in (variables, arrays))
-        if needed != stored:
-            name = f"{key} ({name_of(variables[key])})" if key in variables else key
-            raise DistampError(
-                f"the model or optimizer has changed: {name} is {needed}, and {stored} in the checkpoint"
-            )
-    for key, variable in variables.items():
-        variable.assign(arrays[key])
 
 
 def _by_class(hooks: Sequence[object]) -> dict[str, Any]:

@@ -1,19 +1,25 @@
 """Loads a model's weights from another run, for `init_from` and for export."""
 
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
 
+from distamp.config.schema import InitFrom
+from distamp.data.source import Array
 from distamp.errors import DistampError
+from distamp.internals.heads import head_of
+from distamp.internals.layers import Variable, name_of
 from distamp.run import checkpoint_files
 from distamp.run.checkpoint_files import Snapshot
-from distamp.run.state import assign_all
 from distamp.run_directory import CHECKPOINTS, SUMMARY, WEIGHTS
 
 
-def load_weights(model: keras.Model, origin: str, name: str = "model") -> None:
+def load_weights(model: keras.Model, origin: str | InitFrom, name: str = "model") -> None:
     """From a run directory (its final weights, or else its newest checkpoint), a checkpoint or a weights file."""
-    path = Path(origin).expanduser()
+    origin = InitFrom(path=origin) if isinstance(origin, str) else origin
+    path, left_out = Path(origin.path).expanduser(), head_of(model) if origin.head == "new" else []
     snapshot = None
     if path.is_dir():
         # Without a summary, the final weights are those of a run that has since been made longer.
@@ -26,15 +32,26 @@ def load_weights(model: keras.Model, origin: str, name: str = "model") -> None:
     elif path.suffix == ".npz":
         snapshot = checkpoint_files.read(path)
     if snapshot:
-        load_from(snapshot, model, name)
+        load_from(snapshot, model, name, left_out=left_out)
         return
+    # A weights file has LoRA's adapters merged in. Keras then zeroes both factors, which could never learn again.
+    first_factors = [(v, v.numpy()) for v in model.weights if re.fullmatch(r"lora_\w+_a", v.name)]
     try:
-        model.load_weights(path)
+        model.load_weights(path, **{"objects_to_skip": left_out} if left_out else {})
     except (OSError, ValueError) as error:
         raise DistampError(f"init_from: cannot load {path} into this model: {error!s:.400}") from None
+    for variable, value in first_factors:
+        variable.assign(value)
 
 
-def load_from(snapshot: Snapshot, model: keras.Model, name: str = "model", *, averaged: bool = True) -> None:
+def load_from(
+    snapshot: Snapshot,
+    model: keras.Model,
+    name: str = "model",
+    *,
+    averaged: bool = True,
+    left_out: Sequence[keras.Layer] = (),
+) -> None:
     """The weights that were scored, which are the moving average if the run kept one."""
     progress, arrays = snapshot
     variables = {f"{name}/weights/{index}": variable for index, variable in enumerate(model.weights)}
@@ -47,4 +64,18 @@ def load_from(snapshot: Snapshot, model: keras.Model, name: str = "model", *, av
     if not own:
         names = sorted({key.partition("/")[0] for key in arrays if "/weights/" in key})
         raise DistampError(f"the run tracked nothing by the name {name}, only {', '.join(names)}")
-    assign_all(variables, {key: arrays[averages.get(key, key) if averaged else key] for key in own})
+    stored = {key: arrays[averages.get(key, key) if averaged else key] for key in own}
+    new = {id(variable) for layer in left_out for variable in layer.weights}
+    assign_all(variables, stored | {key: v.numpy() for key, v in variables.items() if id(v) in new})
+
+
+def assign_all(variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
+    for key in [*variables, *arrays]:
+        needed, stored = (tuple(each[key].shape) if key in each else "absent" for each in (variables, arrays))
+        if needed != stored:
+            name = f"{key} ({name_of(variables[key])})" if key in variables else key
+            raise DistampError(
+                f"the model or optimizer has changed: {name} is {needed}, and {stored} in the checkpoint"
+            )
+    for key, variable in variables.items():
+        variable.assign(arrays[key])

@@ -70,10 +70,12 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         # Keras's own two settings would act on each rank alone, so they move out to here.
         if loss_scale == "auto" and inner_optimizer.loss_scale_factor:
             loss_scale = inner_optimizer.loss_scale_factor
-        accumulate = _follow_plan(inner_optimizer, accumulate or inner_optimizer.gradient_accumulation_steps)
-        inner_optimizer.gradient_accumulation_steps = None
+        accumulate = _accumulation_of(stock.parts_of(inner_optimizer) or [inner_optimizer], accumulate)
+        for part in [inner_optimizer, *stock.parts_of(inner_optimizer)]:
+            part.gradient_accumulation_steps = None
         super().__init__(inner_optimizer, name=name)
-        use_fused_kernel(inner_optimizer)
+        if isinstance(inner_optimizer, keras.optimizers.MultiOptimizer):
+            stock.apply_parts_by(inner_optimizer, self.iterations)
         if (of_run := context.active.precision) and loss_scale == wire == "auto":
             loss_scale, wire = of_run.loss_scale, of_run.wire
         if context.active.config:
@@ -111,12 +113,17 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
     @property
     def learning_rate(self) -> tf.Tensor | keras.Variable:
         """A schedule follows all steps, whereas the wrapped optimizer's count leaves out the skipped ones."""
-        rate = stock.rate_setting(self.inner_optimizer)
+        parts = stock.parts_of(self.inner_optimizer)
+        if not parts:
+            return tf.constant(0.0)
+        rate = stock.rate_setting(parts[-1])  # of a MultiOptimizer's map, that is the default
         is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
-        return rate(self.iterations.value.read_value()) if is_schedule else self.inner_optimizer.learning_rate
+        return rate(self.iterations.value.read_value()) if is_schedule else parts[-1].learning_rate
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
+        if isinstance(self.inner_optimizer, keras.optimizers.MultiOptimizer):
+            raise DistampError("a MultiOptimizer has no one learning rate to set; give each of its parts a schedule")
         self.inner_optimizer.learning_rate = value
 
     @property
@@ -135,11 +142,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
     def averages(self) -> list[tuple[Variable, keras.Variable]]:
         """Each variable with its moving average, if it keeps one. Before the first applied update there is none."""
         inner = self.inner_optimizer
-        return (
-            [*stock.moving_averages(inner), *self.statistics.pairs]
-            if inner.use_ema and inner.iterations.numpy()
-            else []
-        )
+        averages = stock.moving_averages(inner)
+        return [*averages, *self.statistics.pairs] if averages and inner.iterations.numpy() else []
 
     def finalize_variable_values(self, var_list: Any) -> None:
         for variable, average in self.averages():
@@ -156,7 +160,10 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         super().load_own_variables(averages | stored if len(stored) + len(averages) == len(self.variables) else stored)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+        if not (parts := stock.parts_of(self.inner_optimizer)):
+            raise DistampError("this MultiOptimizer has no parts yet; call exclude_from_weight_decay on each of them")
+        for part in parts:
+            part.exclude_from_weight_decay(var_list, var_names)
 
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The loss to take gradients of."""
@@ -194,7 +201,9 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         if new or not self.built:
             self._unsaved.slots = stock.build_for(inner, [*stock.trained_by(inner), *new])
             keras.Optimizer.build(self, stock.trained_by(inner))
-        if inner.use_ema:
+            self._adopt(stock.parts_of(inner))
+        if averaging := [part for part in stock.parts_of(inner) if part.use_ema]:
+            inner.ema_momentum = averaging[-1].ema_momentum  # which the statistics are averaged with
             self.statistics.add(layers)
 
     def join(self, models: Sequence[Any], variables: Sequence[Variable], accumulate: int) -> Update:
@@ -257,13 +266,13 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
                 f"{updates}, at loss scale {float(self.loss_scale.numpy()):g}; "
                 "look for NaN in the data, or lower the learning rate or a fixed loss scale"
             )
-        schedule = stock.rate_setting(self.inner_optimizer)
-        wasted = schedule.updates_wasted(updates) if isinstance(schedule, Schedule) else 0
-        if wasted and wasted > max(MOST_WASTED_SHARE * schedule.steps, MOST_FUTILE_SKIPS):
-            raise DistampError(
-                f"the last {wasted} updates had a learning rate of 0, since the plan ends after {schedule.steps}; "
-                "give the plan the duration that you train for, and each optimizer one update a step"
-            )
+        for schedule in map(stock.rate_setting, stock.parts_of(self.inner_optimizer)):
+            wasted = schedule.updates_wasted(updates) if isinstance(schedule, Schedule) else 0
+            if wasted and wasted > max(MOST_WASTED_SHARE * schedule.steps, MOST_FUTILE_SKIPS):
+                raise DistampError(
+                    f"the last {wasted} updates had a learning rate of 0, since the plan ends after {schedule.steps}; "
+                    "give the plan the duration that you train for, and each optimizer one update a step"
+                )
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -280,6 +289,16 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         optimizer.builds_alone = True
         return optimizer
 
+    def _adopt(self, parts: Sequence[keras.Optimizer]) -> None:
+        for part in parts:
+            use_fused_kernel(part)
+            if part is not self.inner_optimizer:  # a MultiOptimizer's function may have named it only now
+                if part.gradient_accumulation_steps:
+                    raise DistampError(
+                        f"{part.name} accumulates alone; pass accumulate= to DistributedOptimizer instead"
+                    )
+                _follow_plan(part, None if context.active.config else self.accumulate)
+
     def _make_equal(self, models: Sequence[Any]) -> None:
         cluster, weights = init(), [weight for model in models for weight in variables_of(model)]
         replicas.make_equal(cluster, unique([*stock.trained_by(self), *weights, *self.variables]))
@@ -294,6 +313,13 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         )
         with graphs.outside_the_trace():
             self._scale.start(loss_scale)
+
+
+def _accumulation_of(parts: Sequence[keras.Optimizer], asked: int | None) -> int:
+    counts = {_follow_plan(part, asked or part.gradient_accumulation_steps) for part in parts}
+    if len(counts) > 1:
+        raise DistampError(f"the MultiOptimizer's parts accumulate {sorted(counts)} batches; pass one accumulate= here")
+    return counts.pop()
 
 
 def _follow_plan(optimizer: keras.Optimizer, accumulate: int | None) -> int:

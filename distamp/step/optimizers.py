@@ -1,6 +1,8 @@
 """The built-in optimizers, each as its paper states it. None decays or adapts norms and biases."""
 
+import collections
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,21 +11,34 @@ import tensorflow as tf
 
 from distamp.config import schema
 from distamp.config.imports import construct, resolve
+from distamp.errors import DistampError
 from distamp.internals import kernels
-from distamp.internals.layers import tf_variable
+from distamp.internals.layers import find_owners, name_of, tf_variable
 from distamp.internals.optimizers import OwnDecay, index_in, moments_of, uses_decay
 from distamp.scaling import Plan
 from distamp.step import context
 from distamp.step.schedules import build_schedule
 
 _NORMS_AND_BIASES = ("bias", "beta", "gamma", "scale")
+_ALL_OTHERS = schema.Group(match=".*")
 
 
 class _SelectiveDecay(OwnDecay):
-    """Knows which variables get weight decay."""
+    """Knows each variable's weight decay and share of the rate. `groups` are those of the config's `optimizer`."""
+
+    def __init__(self, *arguments: Any, groups: Sequence[dict[str, Any]] = (), **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._groups = tuple(map(schema.Group.model_validate, groups))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "groups": [group.model_dump() for group in self._groups]}
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         super().build(variables)
+        self._group_of = tuple(_first_match(self._groups, variable) for variable in variables)
+        for group in self._groups:
+            if group not in self._group_of:
+                _require_a_use(group, self._groups, variables)
         # By name as well, since attention's biases have two axes.
         self._is_matrix = tuple(len(v.shape) > 1 and v.name not in _NORMS_AND_BIASES for v in variables)
 
@@ -31,11 +46,37 @@ class _SelectiveDecay(OwnDecay):
         return self._is_matrix[index_in(self, variable) or 0]
 
     def decay_of(self, variable: tf.Variable) -> float:
-        return (self.weight_decay or 0.0) if self.is_matrix(variable) and uses_decay(self, variable) else 0.0
+        if not (self.is_matrix(variable) and uses_decay(self, variable)):
+            return 0.0
+        own = self._group_of[index_in(self, variable) or 0].weight_decay
+        return (self.weight_decay or 0.0) if own is None else own
+
+    def update_groups(self, gradients: kernels.Tensors, variables: kernels.Variables, rate: tf.Tensor) -> None:
+        by_factor = collections.defaultdict(list)
+        for gradient, variable in zip(gradients, variables, strict=True):
+            by_factor[self._group_of[index_in(self, variable) or 0].lr_factor].append((gradient, variable))
+        for factor, pairs in by_factor.items():
+            own_gradients, own_variables = map(list, zip(*pairs, strict=True))
+            self.update_all(own_gradients, own_variables, rate if factor == 1 else factor * tf.cast(rate, tf.float32))
 
     def with_decay(self, direction: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
         decay = self.decay_of(variable)
         return direction + decay * variable if decay else direction
+
+
+def _first_match(groups: Sequence[schema.Group], variable: keras.Variable) -> schema.Group:
+    return next((group for group in groups if re.search(group.match, name_of(variable))), _ALL_OTHERS)
+
+
+def _require_a_use(group: schema.Group, groups: Sequence[schema.Group], trained: kernels.Variables) -> None:
+    """A group may be meant for layers that are still frozen."""
+    known = [*trained, *(variable for owner in find_owners(trained) for variable in owner.weights)]
+    if all(_first_match(groups, variable) is not group for variable in known):
+        paths = [name_of(variable) for variable in trained]
+        some = paths if len(paths) <= 12 else [*paths[:6], "...", *paths[-6:]]
+        raise DistampError(
+            f"optimizer.groups: no variable is left for {group.match!r} to match; the paths are {', '.join(some)}"
+        )
 
 
 @keras.saving.register_keras_serializable("distamp")
@@ -72,7 +113,8 @@ class AdamW(_SelectiveDecay, keras.optimizers.Adam):
     """Adam with decoupled decay (Loshchilov and Hutter 2019), which is multiplied by the learning rate."""
 
     def update_all(self, gradients: kernels.Tensors, variables: kernels.Variables, rate: tf.Tensor) -> None:
-        kernels.decay(self, list(filter(self.is_matrix, variables)))
+        for decay in sorted({self.decay_of(variable) for variable in variables} - {0.0}):
+            kernels.shrink([variable for variable in variables if self.decay_of(variable) == decay], rate, decay)
         kernels.adam(self, gradients, variables, rate, as_paper=True)
 
 

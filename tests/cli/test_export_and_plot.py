@@ -9,7 +9,6 @@ import sys
 import textwrap
 from xml.etree import ElementTree
 
-import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -52,23 +51,27 @@ ELSEWHERE = """
 """
 
 
-@pytest.fixture(scope="module")
-def run_and_screen(tmp_path_factory):
-    run_dir, (ours, theirs), screen = tmp_path_factory.mktemp("export") / "_run $1$", pty.openpty(), b""
-    with started(python(TRAIN, *RECIPE, f"run_dir={run_dir}"), output=theirs, TERM="xterm", COLUMNS="200") as job:
+def on_a_terminal(command):
+    (ours, theirs), screen = pty.openpty(), b""
+    with started(command, output=theirs, TERM="xterm", COLUMNS="200") as job:
         os.close(theirs)
         with contextlib.suppress(OSError):  # at the end
             while chunk := os.read(ours, 4096):
                 screen += chunk
         assert job.wait() == 0, screen
     os.close(ours)
-    return run_dir, screen.decode()
+    return screen.decode()
+
+
+@pytest.fixture(scope="module")
+def run_and_screen(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("export") / "_run $1$"
+    return run_dir, on_a_terminal(python(TRAIN, *RECIPE, f"run_dir={run_dir}"))
 
 
 @pytest.fixture
 def run_dir(run_and_screen):
-    yield run_and_screen[0]
-    keras.config.set_dtype_policy("float32")
+    return run_and_screen[0]
 
 
 def test_a_terminal_gets_a_live_bar_and_its_cursor_back(run_and_screen):
@@ -76,6 +79,14 @@ def test_a_terminal_gets_a_live_bar_and_its_cursor_back(run_and_screen):
     assert "━" in screen and "step 40/219" in screen
     assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l")
     assert "tensorflow" not in screen.lower() and "cuda" not in screen.lower()
+
+
+@pytest.mark.slow
+def test_local_sh_shows_the_live_bar_and_no_tags(tmp_path):
+    command = [ROOT / "launch/local.sh", *TINY, "train.duration=1 epochs", "log.every=2 steps"]
+    screen = on_a_terminal([*command, f"run_dir={tmp_path}/run"])
+    assert "━" in screen and "step 4/6" in screen and "<stdout>" not in screen
+    assert summary_of(tmp_path / "run")["world_size"] == 2
 
 
 def test_each_export_keeps_the_accuracy_without_distamp(run_dir, tmp_path):
@@ -110,14 +121,14 @@ def test_last_best_and_averaged_weights_also_without_the_data(run_dir, tmp_path,
     model = BUILT_INS["cnn"]((28, 28, 1), 10, widths=[4], hidden=512)
     model.load_weights(run_dir / "model.weights.h5")
     np.testing.assert_array_equal(kernels["ema"], model.get_weights()[0])
-    np.testing.assert_array_equal(kernels["last"], checkpoint_files.read(last).arrays["weights/0"])
+    np.testing.assert_array_equal(kernels["last"], checkpoint_files.read(last).arrays["model/weights/0"])
     assert len({kernel.tobytes() for kernel in kernels.values()}) == 3
 
 
 def test_an_export_that_is_wrong_is_not_kept(run_dir, tmp_path):
     copy = shutil.copytree(run_dir, tmp_path / "run", symlinks=True)
     snapshot = checkpoint_files.read_newest(copy / "checkpoints")
-    snapshot.arrays["weights/0"] *= 1e6  # beyond fp16
+    snapshot.arrays["model/weights/0"] *= 1e6  # beyond fp16
     checkpoint_files.write(copy / "checkpoints", snapshot, keep=1)
     with pytest.raises(DistampError, match="not kept; the model needs --dtype fp32"):
         export(copy, tmp_path / "model", "savedmodel", "fp16", "last")
@@ -163,4 +174,5 @@ def test_plots_of_a_finished_and_a_live_run(run_dir, tmp_path, monkeypatch):
 def test_a_missing_extra_is_named(tmp_path, missing, arguments):
     script = f"import sys, distamp.cli; sys.modules['{missing}'] = None; distamp.cli.main()"
     output = fail([sys.executable, "-c", script, *arguments.split()], cwd=tmp_path)
-    assert output.startswith(f"error: this needs {missing}; run `pip install {missing}`")
+    assert output.startswith(f"error: this needs {missing}; run `pip install '")
+    assert f"'{missing}>=" in output

@@ -6,6 +6,7 @@ from distamp.data.sources.image_folder import load_image_folder
 from distamp.data.sources.npz import load_npz
 from distamp.data.sources.synthetic import make_synthetic
 from distamp.data.sources.text import load_text
+from distamp.data.sources.text_table import load_labelled_text, load_prompts
 from distamp.data.sources.tfrecord import load_tfrecord
 
 BUILT_INS = {
@@ -15,5 +16,7 @@ BUILT_INS = {
     "image_folder": load_image_folder,
     "tfrecord": load_tfrecord,
     "text": load_text,
+    "labelled_text": load_labelled_text,
+    "prompts": load_prompts,
     "synthetic": make_synthetic,
 }

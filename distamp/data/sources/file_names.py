@@ -24,14 +24,14 @@ _COPY_MARKS = (
 _COPY_MARK = re.compile("|".join(_COPY_MARKS), re.IGNORECASE)
 
 
-def listing(folder: str | Path) -> list[os.DirEntry[str]]:
+def listing(folder: str | Path, *, with_dead_links: bool = False) -> list[os.DirEntry[str]]:
     """Without what file managers and notebooks leave behind, and in one order on any system."""
     try:
         entries = [entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _CLUTTER]
     except OSError as error:
         raise DistampError(f"data.path: cannot list {folder}: {error.strerror}") from None
     for entry in entries:
-        if entry.is_symlink() and not entry.name.lower().endswith(NOTES):
+        if entry.is_symlink() and not (with_dead_links or entry.name.lower().endswith(NOTES)):
             refuse_dead_link(Path(entry))
     return sorted(entries, key=lambda entry: composed(entry.name))
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import reference
+import tiny_presets
 import user_code
 from distamp.cli.pack import pack
 from distamp.config import load_config
@@ -22,6 +23,9 @@ SHRUNK = {
     "quickstart": ["data={name: synthetic, size: 8, test_examples: 2}"],
     "fashion_mnist": [f"data.path={SAMPLE}", "batch.per_rank=250", "model.widths=[2]"],
     "mnist": [f"data.path={SAMPLE}", "batch.per_rank=250", "model.widths=[2]"],
+    "finetune_images": ["data.path={}/images", "data.size=8", "model.preset={}/resnet"],
+    "finetune_text": ["data.path={}/texts.csv", "model.preset={}/bert", "model.length=16"],
+    "finetune_lora": ["data.path={}/prompts.jsonl", "model.preset={}/gpt", "model.length=16"],
     "cifar10_cnn": ["data.path={}/cifar"],
     "cifar10_resnet": ["data.path={}/cifar"],
     "imagenet_resnet50": ["data.path={}/records", "data.size=32"],
@@ -40,7 +44,7 @@ def files(cluster, tmp_path_factory):
         write_cifar(folder / "cifar")
         pack(write_folder(folder / "images"), folder / "records")  # one file, for more ranks
         (folder / "text").write_text("to be or not to be " * 20)
-        return str(folder)
+        return str(tiny_presets.write_all(folder))
 
     return cluster.on_rank_0(write)
 
