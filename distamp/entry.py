@@ -12,6 +12,7 @@ from distamp.cluster.job import Job, supervise
 from distamp.cluster.launch import init, set_switches
 from distamp.config import Command, Config, parse_command_line
 from distamp.data import DataSet, describe_data, preload
+from distamp.data.sources.presets import load_keras_hub
 from distamp.errors import Stopped
 from distamp.scaling import make_plan
 
@@ -46,6 +47,9 @@ def execute(train: Callable[["Run"], None], command: Command) -> None:
         return
     is_profiled = any(hook.name == "profiler" for hook in config.hooks)
     set_switches(autotune=config.train.autotune, deterministic=config.train.deterministic, timeline=is_profiled)
+    if config.data.paired_preset():
+        # It brings ops of its own, and TensorFlow can crash if those load while the watchdog's thread runs an op.
+        load_keras_hub()
     supervise(lambda job: _run(train, job, command), config.cluster.timeout, interruptions)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,10 @@ class Tokenized:
     def __len__(self) -> int:
         return len(self.texts)
 
-    def read(self, indices: Array) -> tuple[Any, ...]:
-        texts, targets, *weights = read_checked(self.texts, indices)
+    def read(self, indices: Array, seeds: Array | None = None) -> tuple[Any, ...]:
+        is_seeded = seeds is not None and "seeds" in inspect.signature(self.texts.read).parameters
+        options: dict[str, Any] = {"seeds": seeds} if is_seeded else {}
+        texts, targets, *weights = read_checked(self.texts, indices, **options)
         if not self.tokenizer.has_answers:
             return self.tokenizer.for_classifier(texts), targets, *weights
         inputs, targets, by_token = self.tokenizer.for_language_model(texts, targets)

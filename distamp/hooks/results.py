@@ -1,12 +1,16 @@
 """Writes the run directory as the run goes."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
+
+import keras
 
 from distamp import run_directory as files
 from distamp.config import yaml_dialect
 from distamp.errors import DistampError
-from distamp.internals.layers import weights_file
+from distamp.internals.layers import all_layers, weights_file
 from distamp.run.evaluation import averaged_weights
 from distamp.run.run import Run
 
@@ -37,7 +41,7 @@ class Results:
             for name, model in run.trained_models.items():
                 path = run.directory / f"{name}{files.WEIGHTS}"
                 if not (had_finished and path.exists()):
-                    with files.atomically(path) as scratch:
+                    with files.atomically(path) as scratch, _adapters_in_fp32(model):
                         scratch.write_bytes(weights_file(model))
         if not math.isfinite(record["eval"].get("loss", 0)):
             raise DistampError(
@@ -47,6 +51,17 @@ class Results:
         if not had_finished:  # last, so that its presence means a finished run
             summary = {**record, "precision": run.precision.mode}
             files.write_text(run.directory / files.SUMMARY, files.to_json(summary, 2))
+
+
+@contextlib.contextmanager
+def _adapters_in_fp32(model: keras.Model) -> Iterator[None]:
+    """Keras saves a kernel with its LoRA adapter merged in, and would round the sum to the compute type."""
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers([model]):
+            if getattr(layer, "lora_enabled", False) and layer.quantization_mode is None:
+                stack.callback(setattr, layer, "dtype_policy", layer.dtype_policy)
+                layer.dtype_policy = "float32"
+        yield
 
 
 def _is_past(record: dict[str, Any], run: Run) -> bool:

@@ -20,6 +20,9 @@ def load_weights(model: keras.Model, origin: str | InitFrom, name: str = "model"
     """From a run directory (its final weights, or else its newest checkpoint), a checkpoint or a weights file."""
     origin = InitFrom(path=origin) if isinstance(origin, str) else origin
     path, left_out = Path(origin.path).expanduser(), head_of(model) if origin.head == "new" else []
+    if left_out and all(any(v is w for layer in left_out for w in layer.weights) for v in model.weights):
+        raise DistampError("init_from: the model's last layer has all of its weights, so head: new leaves none to load")
+    hint = "" if left_out else "; if only the last layer differs, use init_from={path: ..., head: new}"
     snapshot = None
     if path.is_dir():
         # Without a summary, the final weights are those of a run that has since been made longer.
@@ -32,14 +35,16 @@ def load_weights(model: keras.Model, origin: str | InitFrom, name: str = "model"
     elif path.suffix == ".npz":
         snapshot = checkpoint_files.read(path)
     if snapshot:
-        load_from(snapshot, model, name, left_out=left_out)
-        return
+        try:
+            return load_from(snapshot, model, name, left_out=left_out)
+        except DistampError as error:
+            raise DistampError(f"init_from: {error}{hint}") from None
     # A weights file has LoRA's adapters merged in. Keras then zeroes both factors, which could never learn again.
     first_factors = [(v, v.numpy()) for v in model.weights if re.fullmatch(r"lora_\w+_a", v.name)]
     try:
         model.load_weights(path, **{"objects_to_skip": left_out} if left_out else {})
     except (OSError, ValueError) as error:
-        raise DistampError(f"init_from: cannot load {path} into this model: {error!s:.400}") from None
+        raise DistampError(f"init_from: cannot load {path} into this model: {error!s:.400}{hint}") from None
     for variable, value in first_factors:
         variable.assign(value)
 

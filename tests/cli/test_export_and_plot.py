@@ -16,6 +16,7 @@ from PIL import Image
 from distamp import DistampError
 from distamp.cli.export import export
 from distamp.cli.plot import plot
+from distamp.cli.predict import predict
 from distamp.data.sources.idx import load_idx
 from distamp.models import BUILT_INS
 from distamp.run import checkpoint_files
@@ -103,6 +104,16 @@ def test_each_export_keeps_the_accuracy_without_distamp(run_dir, tmp_path):
     accuracy = summary_of(run_dir)["eval"]["accuracy"]
     expected = {name: [pytest.approx(accuracy, abs=0.002), "Ankle boot"] for name in sizes}
     assert len(sizes) == 4 and accuracy > 0.75 and json.loads((tmp_path / "results.json").read_text()) == expected
+
+
+def test_a_model_of_grey_arrays_labels_larger_colour_files_alike(run_dir, tmp_path):
+    for n, pixels in enumerate(load_idx().test.read(np.arange(20))[0]):
+        Image.fromarray(pixels.repeat(2, 0).repeat(2, 1).repeat(3, 2)).save(tmp_path / f"{n:02}.png")
+    rows = {}
+    for inputs in ("test", str(tmp_path)):
+        predict(run_dir, inputs, tmp_path / "labels.csv", batch=20)
+        rows[inputs] = [line.split(",")[1:] for line in (tmp_path / "labels.csv").read_text().splitlines()]
+    assert len(rows["test"]) == 2001 and rows[str(tmp_path)] == rows["test"][:21]
 
 
 def test_last_best_and_averaged_weights_also_without_the_data(run_dir, tmp_path, capsys):

@@ -1,8 +1,11 @@
-"""Models whose layers have names, or whose head is not simply the last thing in them."""
+"""Models whose layers have names or whose head is hard to find, and data of a user's own."""
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 import reference
+from distamp.data import DataSet
 
 
 def named_mlp(input_shape=(reference.FEATURES,), num_outputs=reference.CLASSES):
@@ -17,3 +20,28 @@ def nested(input_shape, num_outputs):
     inputs, dense = keras.Input(input_shape), keras.layers.Dense
     top = keras.Sequential([dense(5), keras.layers.BatchNormalization(), dense(num_outputs)])
     return keras.Model(inputs, keras.layers.Identity()(top(dense(4)(inputs))))
+
+
+class _Words:
+    """Raw strings with weights. In training each is chosen at random, and fits its label."""
+
+    def __len__(self):
+        return 8
+
+    def read(self, indices, seeds=None):
+        labels = np.int64((indices if seeds is None else seeds) % 2)
+        return (
+            [("iron" if label else "fig") if seeds is not None else "tin" for label in labels],
+            labels,
+            np.ones(len(labels)),
+        )
+
+
+def words():
+    return DataSet(_Words(), _Words(), 2)
+
+
+def regression_pipeline():
+    x, _ = reference.examples(10)
+    examples = tf.data.Dataset.from_tensor_slices(x).map(lambda row: (2 * row, tf.reduce_sum(row)))
+    return DataSet(examples, examples.take(7), 1)

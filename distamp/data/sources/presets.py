@@ -5,17 +5,23 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from distamp.cluster import native_log
 from distamp.data.sources.cache import cache_folder, exclusively
 from distamp.errors import DistampError
 from distamp.extras import require_extra
 
 
+def load_keras_hub() -> Any:
+    require_extra("hub", "keras_hub")
+    native_log.import_tensorflow()
+    from distamp.internals.presets import import_keras_hub  # only now, as it needs TensorFlow
+
+    return import_keras_hub()
+
+
 def from_preset(kind: str, preset: str, **options: Any) -> Any:
     """`kind` names a class in keras_hub.models."""
-    require_extra("hub", "keras_hub")
-    from distamp.internals.presets import import_keras_hub  # only now, as it loads TensorFlow
-
-    load = getattr(import_keras_hub().models, kind).from_preset
+    load = getattr(load_keras_hub().models, kind).from_preset
     try:
         if (folder := Path(preset).expanduser()).is_dir():
             return load(str(folder), **options)

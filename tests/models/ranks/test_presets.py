@@ -74,7 +74,11 @@ def test_lora_sends_and_stores_only_its_adapters_and_resumes_exactly(cluster, tr
         return allreduce(self, tensor, name)
 
     monkeypatch.setattr(type(cluster), "allreduce", noting)
-    lora = recipe(files, "gpt", lora_rank=2) | {"optimizer": {"name": "adamw"}, "train": {"duration": "4 steps"}}
+    lora = recipe(files, "gpt", lora_rank=2) | {
+        "optimizer": {"name": "adamw"},
+        "train": {"duration": "4 steps"},
+        "precision": {"mode": "fp16", "loss_scale": 128},
+    }
     whole = train("checkpoint.every=1 steps", name="whole", **lora)
     adapters = 2 * (16 * 2 * 2 + 2 * 8)
     assert adapters <= sum(sent.values()) < adapters + 50
@@ -85,11 +89,14 @@ def test_lora_sends_and_stores_only_its_adapters_and_resumes_exactly(cluster, tr
     assert weights_of(train(**lora)) == weights_of(whole)
 
     # Keras's weights file has the adapters merged in, and the new ones must still learn.
+    distamp.set_precision("fp32")
+    plain, model = import_keras_hub().models.CausalLM.from_preset(f"{files}/gpt"), distamp.load_model(whole)
+    plain.load_weights(whole / "model.weights.h5")
+    np.testing.assert_allclose(*(each.predict(["fig=fruit"], verbose=0) for each in (plain, model)), atol=1e-7)
     again = train(f"init_from={whole}", name="again", **lora)
     assert any(v.numpy().any() for v in distamp.load_model(again).weights if v.name == "lora_kernel_b")
 
     predict(whole, "test", out := shared_path / "answers.csv")
-    model = distamp.load_model(whole)
     model.compile(sampler="greedy")
     assert rows_of(out)[35]["label"] == model.generate(f"{TEXTS[35]}=", strip_prompt=True)
 
@@ -111,6 +118,26 @@ def test_a_text_classifier_learns_and_labels_a_table_and_raw_strings(cluster, tr
     if cluster.rank == 0:
         export(run_dir, shared_path / "model", "savedmodel")
         assert (shared_path / "model/saved_model.pb").exists()
+
+
+def test_a_source_of_ones_own_gives_raw_strings(train, files):
+    options = recipe(files, "bert") | {"data": {"name": "fine_tuning:words"}}
+    train(**options, **ONE_STEP | {"train": {"duration": "1 steps", "xla": True}})
+    has_moved = (Record.before[0] != Record.after[0]).any(axis=1)  # each token's embedding
+    assert has_moved[5:].tolist() == [
+        word in ("fig", "iron") for words in tiny_presets.WORDS.values() for word in words
+    ]
+
+
+def test_a_run_on_a_preset_takes_a_new_head(train, files):
+    options = {"model": {"name": "keras_hub", "preset": f"{files}/resnet"}, "batch": BATCH, **ONE_STEP}
+    data = {"name": "synthetic", "size": 8, "examples": 8, "test_examples": 2}
+    old = train(name="old", data=data, **options)
+    trained = Record.after
+    with pytest.raises(DistampError, match="head: new"):
+        train(f"init_from={old}", name="refused", data=data | {"classes": 2}, **options)
+    train(init_from={"path": str(old), "head": "new"}, data=data | {"classes": 2}, **options)
+    assert all(map(np.array_equal, trained[:-2], Record.before)) and Record.before[-1].shape == (2,)
 
 
 def test_a_frozen_preset_keeps_its_weights_and_its_statistics(train, files):

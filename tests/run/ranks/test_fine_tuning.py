@@ -10,6 +10,7 @@ import pytest
 import distamp
 import reference
 from distamp import DistampError
+from distamp.cli.predict import predict
 from distamp.hooks import trackers
 from distamp.run import checkpoint_files
 from launching import metrics_of, summary_of
@@ -48,6 +49,14 @@ def test_a_new_head_takes_all_weights_but_the_last_layers(train, npz, small, ori
     tuned = distamp.load_model(train(init_from={"path": str(old / origin), "head": "new"}, **small)).weights
     for variable, expected in zip(tuned, [*distamp.load_model(old).weights[:-2], *fresh[-2:]], strict=True):
         assert np.array_equal(variable, expected) == variable.trainable  # batch norm's statistics have moved on
+
+
+def test_predict_gives_a_regressions_numbers_for_a_pipeline(train, small, shared_path):
+    run_dir = train("task.name=regression", **small | {"data": {"name": "fine_tuning:regression_pipeline"}})
+    predict(run_dir, "test", shared_path / "numbers.csv", batch=2)
+    rows = np.loadtxt(shared_path / "numbers.csv", delimiter=",", skiprows=1, usecols=(0, 1))
+    expected = distamp.load_model(run_dir)(2 * reference.examples(10)[0][:7])
+    np.testing.assert_allclose(rows, np.c_[np.arange(7), expected], rtol=1e-4)
 
 
 def test_frozen_weights_are_checked_repaired_and_cleared_away(cluster, train, small, tmp_path):
