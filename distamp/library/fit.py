@@ -97,7 +97,7 @@ class Fit:
             fit_data.shard_arrays(cluster, arguments)
         data = arguments.get("x")
         self.epochs = epochs_of(data)
-        self._data_is_checked = self.epochs is not None
+        self._data_is_checked = self.epochs is not None or trainer.are_arrays(data)
         self._ranks_are_equal = False  # weights may have been loaded since, perhaps on rank 0 alone
         self._is_padded = bool(self.epochs and self.epochs.has_padding_weights)
         steps = arguments.get("steps_per_epoch") or _length_of(data, arguments.get("batch_size"))

@@ -114,13 +114,13 @@ def test_a_fused_layer_takes_the_types_that_the_stock_one_takes(make, dtype):
     x, layer = tf.cast(RANDOM.randint(256, size=(2, 3, 3, 4)), dtype), make()
     try:
         expected = layer(x, training=True)
-    except (TypeError, tf.errors.InvalidArgumentError):
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError):
         expected = None
     with (
         fused_layers([layer]),
         contextlib.nullcontext()
         if expected is not None
-        else pytest.raises((TypeError, tf.errors.InvalidArgumentError)),
+        else pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError)),
     ):
         np.testing.assert_allclose(layer(x, training=True), expected, rtol=1e-4, atol=1e-4)
 

@@ -134,6 +134,7 @@ class NotANumber:
 class Watch:
     def on_start(self, run):
         SEEN.update(run=run, events=[], seeds=[], first_weights=run.model.get_weights())
+        SEEN["first_slots"] = [variable.numpy() for variable in run.optimizer.inner_optimizer.variables]
 
     def before_step(self, run):
         SEEN["events"].append(("before", run.step))
