@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
@@ -138,11 +139,16 @@ def test_a_run_of_format_1_opens_whole(cluster, train, shared_path, capsys):
     assert cluster.rank > 0 or json.loads(capsys.readouterr().out)["eval"] == pytest.approx(
         expected["at_stop"], rel=1e-4
     )
-    # Its dropout now draws other numbers, so the end is near that of its own release, and the start is exact.
-    scores = summary_of(train(**saved | {"hooks": [WATCH]}))["eval"]
-    assert scores["loss"] == pytest.approx(expected["at_end"]["loss"], rel=0.01)
+    train(**saved | {"hooks": [*saved["hooks"], WATCH]})
     with np.load(fixture / "checkpoints/examples-000000000000120.npz") as stored:
         groups = {"weights": SEEN["first_weights"], "slots": SEEN["first_slots"]}
         for group, arrays in groups.items():
             assert len(arrays) == sum(key.startswith(group) for key in stored)
             assert all(np.array_equal(array, stored[f"{group}/{index}"]) for index, array in enumerate(arrays))
+    # Its own release scored the averaged weights with batch norm's live statistics.
+    run = SEEN["run"]
+    for variable, average in run.optimizer.averages()[: len(run.model.trainable_weights)]:
+        variable.assign(average)
+    x, y = run.data.test.read(np.arange(20))
+    loss = keras.losses.sparse_categorical_crossentropy(y, run.model(x / 255), from_logits=True)
+    assert np.mean(loss) == pytest.approx(expected["at_end"]["loss"], rel=1e-4)
