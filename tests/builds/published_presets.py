@@ -8,6 +8,7 @@ import pytest
 import first_update
 import tiny_presets
 from distamp.config import load_config
+from distamp.structure import map_leaves
 from first_update import ONE_STEP, Record
 from launching import ROOT
 from pictures import picture
@@ -30,7 +31,7 @@ def test_the_first_update(cluster, train, npz, tmp_path, name):
     if name == "images":
         data = npz((images, classes), (images, classes))
     train(data=data, model=model.model_dump(), batch={"per_rank": 4, "reference": 8}, **ONE_STEP)
-    error = None
+    error = noise = None
     if cluster.rank == 0:
         if name == "lora":
             plain = first_update.plain_language_model(model.preset, model.lora_rank)
@@ -42,5 +43,9 @@ def test_the_first_update(cluster, train, npz, tmp_path, name):
             plain = first_update.plain_classifier("ImageClassifier", model.preset, 2)
             batch = np.float32(images), classes
         error = first_update.error_of_update(plain, Record.before, Record.after, *batch)
-        print(f"\n{model.preset} is off by {error:.1e} of its update")
-    assert cluster.gather(error)[0] < 1e-2
+        # Rounding tips some of ResNet's ReLUs, so that Keras differs from itself when the batch is in another order.
+        backwards = [map_leaves(lambda x: x[::-1], part) for part in batch]
+        noise = first_update.error_of_update(plain, Record.before, plain.get_weights(), *backwards)
+        print(f"\n{model.preset} is off by {error:.1e} of its update, and Keras from itself by {noise:.1e}")
+    error, noise = cluster.gather([error, noise])[0]
+    assert error < max(1e-3, 2 * noise) < 0.1
