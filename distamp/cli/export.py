@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from distamp.cli.trained_model import TrainedModel
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # as shares of the largest output
+RESIZED_TOLERANCE = 5e-2
 ONNX_OPSET = 17
 EXAMPLES = 16
 Named = dict[str, Array]
@@ -72,7 +73,10 @@ def export(
                 np.max([np.abs(a - b).max() for a, b in pairs]),
                 max(np.abs(b).max() for _, b in pairs),
             )
-            if not difference <= TOLERANCES[dtype] * largest:
+            # Runtimes round a few resized pixels differently, so the last batch, of another size, gets more room.
+            resized = len(expected[-1]) if _takes_any_size(trained) else 0
+            allowed = [TOLERANCES[dtype]] * (len(pairs) - resized) + [RESIZED_TOLERANCE] * resized
+            if not all(np.abs(a - b).max() <= share * largest for (a, b), share in zip(pairs, allowed, strict=True)):
                 raise DistampError(
                     f"the export's outputs differ from the trained model's by {difference:.3g}, where the largest is "
                     f"{largest:.3g}, so it was not kept" + ("; the model needs --dtype fp32" if dtype == "fp16" else "")
