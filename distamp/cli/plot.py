@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distamp.cli.extras import require_extra
 from distamp.errors import DistampError
+from distamp.extras import require_extra
 from distamp.run_directory import METRICS, read_records, writing
 
 _LOSSES = ("training loss", "test loss")

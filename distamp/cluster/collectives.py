@@ -12,11 +12,9 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from distamp.cluster.devices import Hardware
+from distamp.cluster.devices import HOST, Hardware
 from distamp.errors import DistampError
 from distamp.internals.allreduce import named_sum
-
-HOST = "/CPU:0"
 
 
 def gather(value: Any) -> list[Any]:

@@ -11,6 +11,8 @@ import tensorflow as tf
 from distamp.cluster import gpu_support, hardware, native_log, network
 from distamp.errors import DistampError
 
+HOST = "/CPU:0"
+
 
 class Hardware(NamedTuple):
     """What a rank computes on."""

@@ -136,6 +136,11 @@ class Npz(Data):
     classes: Count | None = _key(None, "the number of classes, if the labels do not show it")
     pixel_max: Positive | None = _key(None, "the value of white, in images that are not uint8")
 
+    def options(self, *omit: str) -> dict[str, Any]:
+        # The user's own model may scale its inputs itself, so it gets them as they are.
+        is_own = isinstance(self._model, Imported) and not is_application(self._model.name)
+        return super().options(*omit) | {"pixel_max": self.pixel_max or (1 if is_own else None)}
+
 
 class Idx(Data):
     dataset: Literal["mnist", "fashion_mnist", "fashion_mnist_sample"] | None = _key(None, "the public data set")

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from distamp.batch import Batch
-from distamp.cluster.collectives import HOST
+from distamp.cluster.devices import HOST
 from distamp.config.schema import Augment
 from distamp.data.augment import DRAWS
 from distamp.data.decoding import Decoder

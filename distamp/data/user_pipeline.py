@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from distamp.cluster.collectives import HOST
+from distamp.cluster.devices import HOST
 from distamp.data.padding import varies
 from distamp.data.source import SAMPLE_SIZE, Spec
 from distamp.errors import DistampError

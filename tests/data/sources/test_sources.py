@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from distamp import DistampError
+from distamp.config import Config
+from distamp.data import load_data
 from distamp.data.sources import idx
 from distamp.data.sources.npz import load_npz
 from stand_ins import serving
@@ -178,6 +180,19 @@ def test_images_from_0_to_255_in_another_type_need_their_scale(npz, images, dtyp
     scaled, kept = (npz(x=images.astype(dtype), pixel_max=white).train.inputs for white in (255, 1))
     np.testing.assert_array_equal(scaled, npz(x=images).train.inputs, strict=True)
     assert kept.dtype != np.uint8 and kept.tolist() == images.tolist()
+
+
+def test_a_model_of_the_users_own_gets_float_images_as_they_are(tmp_path):
+    np.savez(tmp_path / "my.npz", x_train=PHOTOS * 1.0, x_test=PHOTOS * 1.0, y_train=LABELS, y_test=LABELS)
+
+    def load(model):
+        config = Config.model_validate({"data": {"name": "npz", "path": str(tmp_path / "my.npz")}, "model": model})
+        return load_data(config.data)
+
+    assert load({"name": "user_code:Subclassed"}).train.inputs.tolist() == PHOTOS.tolist()
+    for built_in in ("cnn", "keras.applications:MobileNetV2"):
+        with pytest.raises(DistampError, match=r"data\.pixel_max=255"):
+            load({"name": built_in})
 
 
 def test_deep_images_are_scaled_by_their_white(npz):
