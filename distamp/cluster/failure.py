@@ -1,6 +1,7 @@
 """Makes an exception on any rank end the whole job, with its cause printed once."""
 
 import os
+import re
 import socket
 import sys
 import time
@@ -13,6 +14,15 @@ from distamp.errors import DistampError
 
 _LONGEST_WAIT = 8  # seconds
 _PEER_HAS_LEFT = "Horovod has been shut down"
+
+
+class _Memory:
+    advice = "use a smaller batch or model"
+
+
+def advise_on_memory(advice: str) -> None:
+    """What to say if the memory runs out from here on."""
+    _Memory.advice = advice
 
 
 def end_job_on_error() -> None:
@@ -35,6 +45,10 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
         report = f"error: {error}\n"
     elif _PEER_HAS_LEFT in str(error):
         report = "error: another rank has exited, while this one still needs it; all must take the same steps\n"
+    elif kind.__name__ == "ResourceExhaustedError" and re.search(r"OOM|[Oo]ut of memory|allocate mem", str(error)):
+        report = f"error: the device has run out of memory; {_Memory.advice}\n"
+    elif kind.__name__ == "UnimplementedError" and (cause := re.search(r".*eterministic XLA.*", str(error))):
+        report = f"error: {cause[0].strip(' .')}; turn XLA off with train.xla=false or jit_compile=False\n"
     else:
         report = "".join(traceback.format_exception(kind, error, trace))
     if task.rank > 0:

@@ -23,14 +23,18 @@ class Flags:
     def set(self, names: Iterable[str]) -> None:
         """What this rank asks for from now on."""
         if (own := {*names}) != self._own:
-            self._variable.assign([float(name in own) for name in NAMES])
+            with tf.device(HOST):  # or the new value would be made on the GPU, and copied back
+                self._variable.assign([float(name in own) for name in NAMES])
             self._own = own
 
     def count(self, *, alone: bool = False) -> tf.Tensor:
-        """The op that an update runs. It passes the result to `note`."""
+        """The op that an update runs. It passes the result to `note`.
+
+        It is int32, the one type that TensorFlow keeps on the host when a GPU's function returns it.
+        """
         with tf.device(HOST):
             own = self._variable.read_value()
-            return own if alone else self._cluster.allreduce(own, "flags")
+            return tf.cast(own if alone else self._cluster.allreduce(own, "flags"), tf.int32)
 
     def note(self, counts: Sequence[float]) -> None:
         self._counts = {name: int(count) for name, count in zip(NAMES, counts, strict=True) if count}

@@ -48,6 +48,9 @@ def init() -> "Cluster":
     end_job_on_error()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if not launcher.is_elastic():  # which learns of a lost worker only while it waits for NCCL
+        os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")  # the GPU waits for NCCL, and the host goes on
+    os.environ["HOROVOD_NUM_NCCL_STREAMS"] = "1"  # the wait for an update's last bucket must cover the earlier ones
     if launcher.launched_as().is_on_one_host and not launcher.uses_gloo():  # Gloo's launcher picks loopback itself
         os.environ.update(loopback.SETTINGS)
     versions.require_supported()
@@ -82,6 +85,8 @@ def init() -> "Cluster":
     asks_nccl = hvd.nccl_built() and hvd.local_size() < hvd.size() and hvd.local_rank() == 0  # once on each host
     mine = devices.choose_hardware(hvd.local_rank(), asks_nccl=asks_nccl)
     threads = devices.share_cores(sharers)
+    if mine.gpu:
+        native_log.drop_onednn_notice()
     ranks = [devices.Hardware(*other) for other in gather(mine)]
     devices.check_hardware(ranks, has_nccl=hvd.nccl_built())
     if hvd.rank() == 0:

@@ -41,3 +41,11 @@ def import_tensorflow() -> None:
     finally:
         gc.enable()
     sys.stderr.write(_NOTICES.sub("", log.getvalue()))
+
+
+def drop_onednn_notice() -> None:
+    """TensorFlow logs an error, once, if the CPU has no fp16 and any op is in that type, even an op on a GPU."""
+    import tensorflow as tf
+
+    with captured(), tf.device("/CPU:0"):
+        tf.matmul(tf.ones((1, 1), tf.float16), tf.ones((1, 1), tf.float16))

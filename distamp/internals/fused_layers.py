@@ -1,4 +1,4 @@
-"""Runs stock Keras layers on faster kernels while a step is traced without XLA. The model is left as it was."""
+"""Runs stock Keras layers on faster kernels while a step is traced. The model is left as it was."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import activations, layers
 from tensorflow.python.eager import forwardprop_util, record
 
+from distamp.internals.attention import multi_head_attention
 from distamp.internals.layers import tf_variable
 
 _SMALLEST_EPSILON = 1.001e-5  # cuDNN refuses less
@@ -24,10 +25,13 @@ def tanh_gelu(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def fused_layers(stock: Iterable[keras.Layer], *, on_gpu: bool = False) -> Iterator[None]:
-    """Subclasses keep their own code."""
-    calls: dict[type, Callable[..., tf.Tensor]] = {layers.BatchNormalization: _batch_norm}
-    if not on_gpu:
+def fused_layers(stock: Iterable[keras.Layer], *, on_gpu: bool = False, xla: bool = False) -> Iterator[None]:
+    """Subclasses keep their own code. XLA fuses all but attention by itself."""
+    method = "_compute_attention" if xla else "call"
+    calls: dict[type, Callable[..., Any]] = {layers.BatchNormalization: _batch_norm}
+    if xla:
+        calls = {layers.MultiHeadAttention: multi_head_attention}
+    elif not on_gpu:
         calls |= {
             layers.Dense: _dense,
             layers.EinsumDense: _einsum_dense,
@@ -36,14 +40,14 @@ def fused_layers(stock: Iterable[keras.Layer], *, on_gpu: bool = False) -> Itera
             layers.Activation: _activation,
             layers.LayerNormalization: _layer_norm,
         }
-    fusable = [layer for layer in stock if type(layer) in calls and "call" not in vars(layer)]
+    fusable = [layer for layer in stock if type(layer) in calls and method not in vars(layer)]
     for layer in fusable:
-        vars(layer)["call"] = types.MethodType(calls[type(layer)], layer)
+        vars(layer)[method] = types.MethodType(calls[type(layer)], layer)
     try:
         yield
     finally:
         for layer in fusable:
-            del vars(layer)["call"]
+            del vars(layer)[method]
 
 
 def _batch_norm(

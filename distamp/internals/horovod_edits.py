@@ -233,7 +233,37 @@ set_target_properties(horovod_loopback PROPERTIES
     Edit("horovod/runner/mpi_run.py", ", '-mca btl ^openib']", "]"),
 )
 
-EDITS = (*_COMPATIBILITY, *_JOB_SECRET, *_LOOPBACK)
+# With asynchronous completion, an allreduce makes the GPU's compute stream wait for it as soon as NCCL has it, which
+# would hold up the rest of the backward pass. One whose name ends in "_deferred" leaves that wait to the next one,
+# which NCCL runs after it on the same stream. Its input is kept until then, or TensorFlow would reuse the memory.
+_OVERLAP = (
+    Edit(
+        "horovod/tensorflow/mpi_ops.cc",
+        """    auto enqueue_result = EnqueueTensorAllreduce(
+        hvd_context, hvd_tensor, hvd_output, ready_event_list, node_name, device,
+        [context, done](const common::Status& status) {
+#if HAVE_GPU
+          auto hvd_event = status.event;
+          if (hvd_event.event) {
+""",
+        """    const bool is_deferred = absl::EndsWith(node_name, "_deferred");
+    auto enqueue_result = EnqueueTensorAllreduce(
+        hvd_context, hvd_tensor, hvd_output, ready_event_list, node_name, device,
+        [context, done, is_deferred, tensor](const common::Status& status) {
+#if HAVE_GPU
+          static auto& in_flight = *new std::vector<Tensor>;  // of the one thread that completes NCCL's work
+          std::vector<Tensor> finished;
+          auto hvd_event = status.event;
+          if (hvd_event.event && is_deferred) {
+            in_flight.push_back(tensor);
+          } else if (hvd_event.event) {
+            finished.swap(in_flight);
+""",
+    ),
+    Edit("horovod/tensorflow/mpi_ops.cc", "#include <queue>\n", '#include <queue>\n#include "absl/strings/match.h"\n'),
+)
+
+EDITS = (*_COMPATIBILITY, *_JOB_SECRET, *_LOOPBACK, *_OVERLAP)
 
 
 def apply_edits(source: Path) -> None:

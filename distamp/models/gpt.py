@@ -7,7 +7,9 @@ import keras
 from keras import layers, ops
 
 from distamp.errors import DistampError
+from distamp.internals.attention import attend_in_blocks, gains_from_blocks
 from distamp.internals.fused_layers import tanh_gelu
+from distamp.internals.graphs import is_under_xla
 
 _DEVIATION = 0.02
 
@@ -56,6 +58,9 @@ class TiedEmbedding(keras.Layer):
         )
 
     def call(self, x: Any, to_logits: bool = False) -> Any:
+        if to_logits and is_under_xla():  # with a batch axis, XLA would store the table's gradient for each example
+            rows = ops.matmul(ops.reshape(x, (-1, x.shape[2])), ops.transpose(self.tokens))
+            return ops.reshape(rows, (-1, x.shape[1], rows.shape[1]))
         if to_logits:
             return ops.einsum("btw,vw->btv", x, self.tokens)
         # Looked up in fp32, so that the gradients of a frequent token are not added up in half precision.
@@ -74,7 +79,11 @@ class CausalAttention(keras.Layer):
         context, width = x.shape[1], x.shape[2] // 3
         by_head = ops.transpose(ops.reshape(x, (-1, context, 3, self.heads, width // self.heads)), (2, 0, 3, 1, 4))
         queries, keys, values = ops.unstack(by_head)
-        scores = ops.cast(ops.einsum("bhqw,bhkw->bhqk", queries * (width // self.heads) ** -0.5, keys), "float32")
-        weights = ops.softmax(scores + (ops.tri(context, dtype="float32") - 1) * 1e9)
-        attended = ops.matmul(ops.cast(weights, self.compute_dtype), values)
+        queries *= (width // self.heads) ** -0.5
+        if gains_from_blocks(x, x):
+            attended = attend_in_blocks(queries, keys, values, is_causal=True)
+        else:
+            scores = ops.cast(ops.einsum("bhqw,bhkw->bhqk", queries, keys), "float32")
+            weights = ops.softmax(scores + (ops.tri(context, dtype="float32") - 1) * 1e9)
+            attended = ops.matmul(ops.cast(weights, self.compute_dtype), values)
         return ops.reshape(ops.transpose(attended, (0, 2, 1, 3)), (-1, context, width))

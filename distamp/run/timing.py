@@ -5,6 +5,8 @@ import socket
 import statistics
 import time
 
+import tensorflow as tf
+
 from distamp.cluster.collectives import Cluster
 from distamp.config.durations import Duration
 from distamp.run.progress import Progress
@@ -69,6 +71,16 @@ class Pace:
         self._busy_seconds.append(spent.whole - spent.exchange)
         self.overall.add(spent)
         self._recent.add(spent)
+
+    def wait_for_device(self) -> None:
+        """The host runs ahead of a GPU. Call it before a log or a save, so that the wait counts for the steps."""
+        if self._cluster.on_gpu and self.overall.steps:
+            started = time.perf_counter()
+            tf.test.experimental.sync_devices()
+            waited = time.perf_counter() - started
+            self._progress.timed_seconds += waited
+            for tally in (self.overall, self._recent):
+                tally.time = tally.time._replace(whole=tally.time.whole + waited)
 
     def take_recent(self) -> Tally:
         """The steps since the last call."""

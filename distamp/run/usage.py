@@ -41,7 +41,7 @@ def measure_usage(cluster: Cluster, total: StepTime, flops: float, *, is_half: b
     return {
         "input": inputs.mean(),
         "compute": 1 - inputs.mean() - exchanges.mean(),
-        "exchange": exchanges.mean(),
+        "exchange": None if cluster.on_gpu and cluster.size > 1 else exchanges.mean(),  # timing it would stall a GPU
         "limit": "input" if inputs.max() > INPUT_BOUND else "exchange" if is_network_bound else "compute",
         "flops_per_second": rates.mean(),
         "utilisation": rates.mean() / (peak * 1e12) if peak and is_half else None,
@@ -50,9 +50,11 @@ def measure_usage(cluster: Cluster, total: StepTime, flops: float, *, is_half: b
 
 
 def describe_usage(usage: dict[str, Any]) -> str:
-    line = "a step's time  input {input:.0%}, compute {compute:.0%}, exchange {exchange:.0%}; a rank has ".format(
-        **usage
-    )
+    if usage["exchange"] is None:
+        shares = "compute and exchange {compute:.0%} (--benchmark parts them)"
+    else:
+        shares = "compute {compute:.0%}, exchange {exchange:.0%}"
+    line = f"a step's time  input {usage['input']:.0%}, {shares.format(**usage)}; a rank has "
     if usage["flops_per_second"]:
         line += f"{usage['flops_per_second'] / 1e9:,.1f} GFLOP/s"
         line += f" ({usage['utilisation']:.0%} of its GPU's peak) and " if usage["utilisation"] else " and "

@@ -66,7 +66,9 @@ class Forward:
         _models.update({id(thing): thing for thing in things if isinstance(thing, keras.Layer)})
         layers = all_layers(things)
         if xla is None:
-            xla = cluster.on_gpu and not is_rewritten() and all(layer.supports_jit for layer in layers)
+            # XLA has no deterministic form of some gradients, such as that of max pooling.
+            is_barred = is_rewritten() or graphs.is_op_determinism_enabled()
+            xla = cluster.on_gpu and not is_barred and all(layer.supports_jit for layer in layers)
         if xla and position and self._synchronized(layers):
             xla = False
             if cluster.rank == 0:
@@ -139,9 +141,9 @@ class Forward:
                 first = position() * self._accumulate  # read now, since the function may make the update itself
                 stack.enter_context(Stream(self._key, lambda: first + number))
                 stack.enter_context(synchronized(self._synchronized(layers), self._cluster.allreduce, self._name))
-            # XLA fuses by itself, and an eager step is for reading the layers' own code.
-            if position and not (self.xla or self.eager or os.environ.get("DISTAMP_FUSE_LAYERS") == "0"):
-                stack.enter_context(fused_layers(layers, on_gpu=self._cluster.on_gpu))
+            # An eager step is for reading the layers' own code.
+            if position and not (self.eager or os.environ.get("DISTAMP_FUSE_LAYERS") == "0"):
+                stack.enter_context(fused_layers(layers, on_gpu=self._cluster.on_gpu, xla=self.xla))
             batches.current.batch = batch if isinstance(batch, batches.Batch) else None
             means.active.factor, traps.active.graph, traps.active.faults = factor, graphs.current_graph(), {}
             try:

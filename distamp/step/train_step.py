@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from distamp.batch import Batch
-from distamp.cluster import watchdog
+from distamp.cluster import failure, watchdog
 from distamp.cluster.collectives import HOST
 from distamp.cluster.launch import init
 from distamp.errors import DistampError
@@ -26,6 +26,7 @@ from distamp.internals.layers import (
     variables_of,
 )
 from distamp.internals.randomness import global_seed
+from distamp.internals.stages import in_stages
 from distamp.step import context, means
 from distamp.step.forward import Forward, size_of
 from distamp.step.forward_state import ForwardState
@@ -147,15 +148,20 @@ class TrainStep:
         if self.accumulate == 1:
             summary, host, self.reported = self._update_from_batch(batches[0])
         else:
-            for batch, number in zip(batches, self._numbers, strict=False):
+            numbered = list(zip(batches, self._numbers, strict=False))
+            # The last one runs beside the exchange, where that is worth a second trace of the model.
+            overlaps = self._cluster.size > 1 and (self.xla or self._cluster.on_gpu) and not self.eager
+            last = numbered.pop() if overlaps else ()
+            for batch, number in numbered:
                 self._add_batch(batch, number)
-            summary, host, self.reported = self._update_from_sums(self._sent)()
+            summary, host, self.reported = self._update_from_sums(self._sent)(*last)
         self._is_mid_update = False
-        layout, self.exchange_seconds, *flags = host.numpy().tolist()
+        layout, microseconds, *flags = host.numpy().tolist()
+        self.exchange_seconds = microseconds / 1e6
         if self._flags:
             self._flags.note(flags)
         self._updates += 1
-        self.last_logs = Logs(self, self._layouts[int(layout)], summary)
+        self.last_logs = Logs(self, self._layouts[layout], summary)
         self._unread.append(self.last_logs)
         if self._updates == 1 or len(self._unread) == _MOST_UNREAD:
             self.require_sound_data()
@@ -169,6 +175,7 @@ class TrainStep:
                 self._prepare()
         if not self._full_batch:
             self._full_batch = max(self._cluster.gather(int(size_of(batch))))
+            failure.advise_on_memory(self._smaller_batch())
         if self._is_new and not self.eager:
             if self.accumulate == 1:
                 self.graph = self._update_from_batch.trace(batch).graph
@@ -202,6 +209,17 @@ class TrainStep:
         """Takes back what the forward passes of an update that cannot be finished have changed."""
         if self._is_mid_update:
             self._sent.state.undo()
+
+    def _smaller_batch(self) -> str:
+        """How to make the same update from smaller micro-batches."""
+        size = self._full_batch
+        parts = next((parts for parts in range(2, size + 1) if size % parts == 0), None)
+        if parts is None:
+            return "a micro-batch is one example already, so use a smaller model or smaller inputs"
+        if self._splits:
+            whole = size * self.accumulate * self._cluster.size
+            return f"try batch.per_rank={size // parts} batch.global={whole}, which makes the same updates"
+        return f"try a batch of {size // parts} with accumulate={self.accumulate * parts}, which makes the same updates"
 
     def _identity(self) -> object:
         """Tells its random draws from those of the program's other steps, and is the same at each start."""
@@ -238,7 +256,7 @@ class TrainStep:
         self._update_from_batch = forward.compile(lambda batch: self._finish(self._send_batch, batch), xla=False)
         self._add_batch = forward.compile(lambda *each: self._update.accumulate(self._backward(*each)), xla=self.xla)
         self._update_from_sums = functools.cache(
-            lambda sent: forward.compile(lambda: self._finish(self._send_sums), xla=False)
+            lambda sent: forward.compile(lambda *last: self._finish(self._send_sums, *last), xla=False)
         )
 
     def _loss_and_tallies(self, batch: Any) -> tuple[tf.Tensor, dict[str, Any], list[tf.Tensor]]:
@@ -287,7 +305,9 @@ class TrainStep:
         gradients = self._backward(batch)
         return self._update.send(gradients, self._sent.state)
 
-    def _send_sums(self) -> list[tf.Tensor]:
+    def _send_sums(self, *last: Any) -> list[tf.Tensor]:
+        if last:
+            self._update.accumulate(self._backward(*last))
         return self._update.send(self._update.take_accumulated(), self._sent.state)
 
     def _make_receiver(self, state: ForwardState, missing: frozenset[int]) -> Callable[..., tf.Tensor]:
@@ -299,18 +319,19 @@ class TrainStep:
         return tf.function(function, jit_compile=True, autograph=False) if self.xla else function
 
     def _finish(self, send: Callable[..., list[tf.Tensor]], *batch: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
-        """XLA cannot compile a collective, so the exchange sits between two compiled parts."""
+        """XLA cannot compile a collective, so the exchange runs beside and between the compiled parts."""
         flags = [self._flags.count(alone=not self._exchanges)] if self._flags else []
-        buckets = self._part(send)(*batch)
+        buckets = in_stages(send, *batch) if self.xla and self._cluster.size > 1 else self._part(send)(*batch)
         layout, state, missing = self._sent
         reduced = self._update.exchange(buckets) if self._exchanges else buckets
         with tf.control_dependencies([*flags, *reduced]):  # if a rank is lost, none of the update is made
             summary = self._receiver(state, missing)(reduced)
         if layout not in self._layouts:
             self._layouts.append(layout)
-        seconds = _seconds_between(buckets, reduced) if self._splits and self._cluster.size > 1 else 0.0
+        is_timed = self._splits and self._cluster.size > 1 and not self._cluster.on_gpu  # the host would wait for a GPU
         with tf.device(HOST):
-            host = tf.concat([[self._layouts.index(layout), tf.cast(seconds, tf.float32)], *flags], axis=0)
+            microseconds = tf.saturate_cast(_seconds_between(buckets, reduced) * 1e6, tf.int32) if is_timed else 0
+            host = tf.concat([[self._layouts.index(layout), microseconds], *flags], axis=0)  # int32, as the flags are
         return summary, host, self._report()
 
 
@@ -330,11 +351,8 @@ def _split(batch: Any, count: int) -> list[Any]:
 
 
 def _seconds_between(buckets: Sequence[tf.Tensor], reduced: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The host learns when the buckets are ready by copying one number, which holds up nothing on the device."""
-    number = buckets[-1][0]
-    with tf.device(HOST), tf.control_dependencies(buckets):
-        with tf.control_dependencies([tf.identity(number)]):
-            ready = _now()
+    with tf.control_dependencies(buckets):
+        ready = _now()
         with tf.control_dependencies(reduced):
             return _now() - ready
 

@@ -95,7 +95,12 @@ class Update:
         return [*buckets, tf.concat([[tf.cast(rate, tf.float64)], gradients.tallies, *state.changes()], axis=0)]
 
     def exchange(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [self._cluster.allreduce(bucket, f"{self._name}_bucket{i}") for i, bucket in enumerate(buckets)]
+        """A GPU computes on while the deferred buckets travel. It waits for them all with the last two."""
+        names = [f"{self._name}_bucket{i}" for i in range(len(buckets))]
+        count = len(buckets) - 2 if self._cluster.on_gpu else 0
+        early = [self._cluster.allreduce(buckets[i], f"{names[i]}_deferred") for i in range(count)]
+        with tf.control_dependencies([*early, *buckets] if early else []):
+            return [*early, *map(self._cluster.allreduce, buckets[count:], names[count:])]
 
     def receive(
         self, buckets: Sequence[tf.Tensor], state: ForwardState, missing: frozenset[int], *, branchless: bool

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from distamp.errors import DistampError
+from distamp.internals import graphs
 from distamp.internals.layers import metric_options
 from distamp.step.traps import require_logits
 
@@ -81,7 +82,21 @@ class Classification:
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float) -> tf.Tensor:
+    if graphs.is_under_xla():
+        return _fusable_cross_entropy(logits, labels, smoothing)
     loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
     if not smoothing:
         return loss
     return (1 - smoothing) * loss - smoothing * tf.reduce_mean(tf.nn.log_softmax(logits), axis=-1)
+
+
+def _fusable_cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float) -> tf.Tensor:
+    """XLA computes this and its gradient straight from the half-precision logits, and stores none in fp32."""
+    classes = tf.shape(logits, tf.int64)[-1]
+    is_label = tf.range(classes) == labels[..., None]
+    shifted = logits - tf.stop_gradient(tf.reduce_max(logits, axis=-1, keepdims=True))
+    target = tf.reduce_sum(tf.where(is_label, shifted, 0.0), axis=-1)
+    if smoothing:
+        target = (1 - smoothing) * target + smoothing * tf.reduce_mean(shifted, axis=-1)
+    loss = tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target
+    return tf.where((labels >= 0) & (labels < classes), loss, float("nan"))  # as TensorFlow's own kernel on a GPU

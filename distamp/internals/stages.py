@@ -1,0 +1,161 @@
+"""Compiles a backward pass as several XLA programs, so that each result is out before the later ones are begun."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_BACKWARD = "gradient_tape/"
+_SHAPES = ("Shape", "ShapeN")
+# XLA fuses these into the kernels that use them. To hand their results on would store what one program never does.
+_CHEAP = {
+    *("Identity", "StopGradient", "Cast", "Reshape", "Squeeze", "ExpandDims", "BroadcastTo", "StridedSlice"),
+    *("AddV2", "BiasAdd", "Sub", "Mul", "RealDiv", "Neg", "Square", "SquaredDifference", "Pow", "Sqrt", "Rsqrt"),
+    *("Relu", "Relu6", "Tanh", "Sigmoid", "Erf", "Exp", "Maximum", "Minimum", "SelectV2"),
+}
+_SMALL_BYTES = 2**16
+
+
+def in_stages(function: Callable[..., list[tf.Tensor]], *arguments: Any) -> list[tf.Tensor]:
+    """Calls it in the current trace. Each of its results that holds gradients ends a stage."""
+    trace = tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*arguments)
+    plan = _Plan(trace.graph)
+    if len(plan.ends) < 2:
+        return list(trace(*arguments))
+    given = [each for each in tf.nest.flatten(arguments, expand_composites=True) if tf.is_tensor(each)]
+    values = {inner.name: outer for inner, outer in zip(trace.inputs, [*given, *trace.captured_inputs], strict=True)}
+    delays: list[tf.Tensor] = []
+    for stage in range(len(plan.ends)):
+        program = tf.function(lambda delays, stage=stage: plan.copy(stage, values), jit_compile=True, autograph=False)
+        made = program(delays)
+        # TensorFlow runs cheap ops in the order in which they became ready. The op that takes a result is one such op
+        # away from here and the next stage is two, so the result is taken first. An Identity would be optimised away.
+        results = {
+            each.name: tf.ensure_shape(made[each.name], each.shape) for each in plan.results if each.name in made
+        }
+        delays = [tf.ensure_shape(each, each.shape) for each in results.values()]
+        values.update(made | results)
+    return [values[result.name] for result in plan.results]
+
+
+class _Plan:
+    """Which stage runs each op of a graph, and which tensors one stage hands to a later one."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        self.results = [output.op.inputs[0] for output in graph.outputs]  # the outputs wait for all side effects
+        live = _ancestors([*(result.op for result in self.results), *graph.control_outputs])
+        self._ops = [op for op in graph.get_operations() if op in live and op.type != "Placeholder"]
+        self._repeated = _worth_repeating(self._ops)
+        # For each op, the position of the last op of the backward pass that it needs.
+        self._needs: dict[tf.Operation, int] = {}
+        for position, op in enumerate(self._ops):
+            inherited = max((self._needs.get(each, -1) for each in _before(op)), default=-1)
+            self._needs[op] = position if _BACKWARD in op.name else inherited
+        self.ends = sorted({self._needs.get(result.op, -1) for result in self.results} - {-1})
+        while len(self.ends) > 1 and (bound := self._assign()):
+            del self.ends[bound]
+
+    def _assign(self) -> slice | None:
+        """Returns the ends that must go, if a tensor that cannot leave XLA would cross them."""
+        earliest = {op: min(bisect.bisect_left(self.ends, self._needs[op]), len(self.ends) - 1) for op in self._ops}
+        stages = {result.op: earliest.get(result.op, 0) for result in self.results}
+        # What follows the backward pass, such as the packing of a bucket, runs in the stage whose result needs it.
+        for position, op in reversed(list(enumerate(self._ops))):
+            if op in stages:
+                stages[op] = earliest[op] if position <= self.ends[-1] else stages[op]
+                for each in _before(op):
+                    stages[each] = min(stages.get(each, stages[op]), stages[op])
+        for op in self._ops:  # side effects run as soon as they can
+            if op not in stages:
+                stages[op] = max([earliest[op], *(stages[each] for each in _before(op) if each in earliest)])
+
+        self._members = [{op for op in self._ops if stages[op] == stage} for stage in range(len(self.ends))]
+        self._handed_on: list[dict[str, tf.Tensor]] = [{} for _ in self.ends]
+        for result in self.results:
+            if result.op in earliest:
+                self._handed_on[stages[result.op]][result.name] = result
+        for stage, members in enumerate(self._members):
+            pending = list(members)
+            while pending:
+                for tensor in _inputs(pending.pop()):
+                    if tensor.op in members or tensor.op not in earliest:
+                        continue
+                    if tensor.op in self._repeated:
+                        members.add(tensor.op)
+                        pending.append(tensor.op)
+                    elif _bytes(tensor) < math.inf:
+                        self._handed_on[stages[tensor.op]][tensor.name] = tensor
+                    else:  # such as the list in which a recurrent layer keeps its states
+                        return slice(stages[tensor.op], stage)
+        return None
+
+    def copy(self, stage: int, values: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """Puts a stage's ops into the current trace, and returns what it hands on, by name."""
+        graph, values = tf.compat.v1.get_default_graph(), dict(values)
+        copies: dict[tf.Operation, tf.Operation] = {}
+        for op in (op for op in self._ops if op in self._members[stage]):
+            if _is_known_shape(op):
+                values |= {o.name: tf.constant([*i.shape], o.dtype) for i, o in zip(op.inputs, op.outputs, strict=True)}
+                continue
+            attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
+            for function in (each for value in attributes.values() for each in (value.func, *value.list.func)):
+                if function.name:
+                    graph._add_function_recursive(op.graph._get_function(function.name))
+            inputs = [graph.capture(values[tensor.name]) for tensor in op.inputs]
+            with tf.control_dependencies([copies[each] for each in op.control_inputs if each in copies]):
+                copies[op] = graph._create_op_internal(
+                    op.type, inputs, [output.dtype for output in op.outputs], name=op.name, attrs=attributes
+                )
+            for original, output in zip(op.outputs, copies[op].outputs, strict=True):
+                output.set_shape(original.shape)
+                values[original.name] = output
+        return {name: values[name] for name in self._handed_on[stage]}
+
+
+def _worth_repeating(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The ops whose results a later stage works out again, from tensors that take hardly more memory."""
+    written = {t.op for op in ops if op.type != "ReadVariableOp" for t in op.inputs if t.dtype == tf.resource}
+    sources: dict[tf.Operation, dict[str, float]] = {}  # the bytes of each tensor that it would be worked out from
+    for op in ops:
+        needed: dict[str, float] = {}
+        for tensor in _inputs(op):
+            needed |= sources.get(tensor.op, {tensor.name: _bytes(tensor)})
+        if op.type == "ReadVariableOp":
+            if op.inputs[0].op not in written:
+                sources[op] = {op.name: _bytes(op.outputs[0])}
+        elif not needed and not op.op_def.is_stateful:  # XLA must see shapes and axes as constants
+            sources[op] = {}
+        elif op.type in _CHEAP and sum(needed.values()) <= 1.5 * _bytes(op.outputs[0]) + _SMALL_BYTES:
+            sources[op] = needed
+    return set(sources)
+
+
+def _bytes(tensor: tf.Tensor) -> float:
+    """Infinite for one that cannot pass from one program to another."""
+    is_plain = tensor.dtype not in (tf.variant, tf.resource, tf.string) and tensor.shape.is_fully_defined()
+    return tensor.shape.num_elements() * tensor.dtype.size if is_plain else math.inf
+
+
+def _is_known_shape(op: tf.Operation) -> bool:
+    return op.type in _SHAPES and all(tensor.shape.is_fully_defined() for tensor in op.inputs)
+
+
+def _inputs(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """Those whose values it needs."""
+    return () if _is_known_shape(op) else op.inputs
+
+
+def _before(op: tf.Operation) -> Iterator[tf.Operation]:
+    yield from (tensor.op for tensor in op.inputs)
+    yield from op.control_inputs
+
+
+def _ancestors(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    found, pending = set(ops), list(ops)
+    while pending:
+        new = set(_before(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
