@@ -80,7 +80,7 @@ def multi_head_attention(
     """In the place of the stock layer's `_compute_attention`."""
     if return_attention_scores or query.shape.rank != 4 or not gains_from_blocks(query, key):
         options = attention_mask, training, return_attention_scores, use_causal_mask
-        return type(layer)._compute_attention(layer, query, key, value, *options)  # type: ignore[no-any-return]
+        return type(layer)._compute_attention(layer, query, key, value, *options)
     mask = None if attention_mask is None else tf.cast(attention_mask, tf.bool)
     while mask is not None and mask.shape.rank < 4:
         mask = tf.expand_dims(mask, -3)

@@ -100,7 +100,9 @@ class Update:
         count = len(buckets) - 2 if self._cluster.on_gpu else 0
         early = [self._cluster.allreduce(buckets[i], f"{names[i]}_deferred") for i in range(count)]
         with tf.control_dependencies([*early, *buckets] if early else []):
-            return [*early, *map(self._cluster.allreduce, buckets[count:], names[count:])]
+            last = list(map(self._cluster.allreduce, buckets[count:], names[count:]))
+        with tf.control_dependencies(last):  # no kernel may read a deferred sum before that wait
+            return [*map(tf.identity, early), *last]
 
     def receive(
         self, buckets: Sequence[tf.Tensor], state: ForwardState, missing: frozenset[int], *, branchless: bool

@@ -12,6 +12,7 @@ from distamp.config import load_config
 from distamp.data.augment import DRAWS
 from distamp.step import buckets, train_step
 from distamp.step.context import Context, activated
+from distamp.step.update import Update
 from launching import ROOT
 from specs import build
 
@@ -106,3 +107,18 @@ def test_many_buckets_give_the_average(cluster, monkeypatch):
     assert sum(node.op == "HorovodAllreduce" for node, _ in nodes_of(apply.get_concrete_function().graph)) == 4
     for index, variable in enumerate(variables):
         assert variable.numpy() == pytest.approx(-(index + 1) * (cluster.size + 1) / 2)
+
+
+def test_nothing_reads_a_deferred_sum_before_the_gpu_has_waited_for_it(cluster, monkeypatch):
+    import keras
+
+    monkeypatch.setattr(buckets.Buckets.__init__, "__defaults__", (8,))
+    variables, optimizer = [keras.Variable(tf.zeros(8)) for _ in range(3)], keras.optimizers.SGD()
+    update = Update(dataclasses.replace(cluster, on_gpu=True), optimizer, variables, accumulate=1)
+    graph = tf.function(update.exchange).get_concrete_function([tf.TensorSpec([8])] * 4).graph
+    sums = [op for op in graph.get_operations() if op.type == "HorovodAllreduce"]
+    deferred = {op for op in sums if op.name.endswith("_deferred")}
+    awaited = set(sums) - deferred
+    assert len(deferred) == len(awaited) == 2
+    assert all(deferred <= set(op.control_inputs) for op in awaited)
+    assert all(awaited <= set(reader.control_inputs) for op in deferred for reader in op.outputs[0].consumers())

@@ -8,7 +8,7 @@ from keras import layers
 
 import distamp
 from distamp.models.gpt import gpt
-from distamp.step import buckets
+from distamp.step import buckets, train_step
 
 RANKS = [3]
 BATCH, STEPS, RATE = 12, 3, 0.1
@@ -89,3 +89,25 @@ def test_the_updates_are_those_of_one_process(cluster, monkeypatch, name, accumu
     last = (tf.constant(x[rows]), tf.constant(y[rows])), step._numbers[0]
     graph = step.graph if accumulate == 1 else step._update_from_sums(step._sent).trace(*last).graph
     assert programs_before_the_exchange(graph) > 2 or not has_stages
+
+
+def test_batch_norm_dropout_and_a_skip_are_as_in_one_program(cluster, monkeypatch):
+    monkeypatch.setattr(buckets.Buckets.__init__, "__defaults__", (200,))
+    inputs = np.float32(np.random.RandomState(cluster.rank).randn(STEPS, 8, 12))
+
+    def trained():
+        keras.utils.set_random_seed(0)
+        blocks = ([layers.Dense(12), layers.BatchNormalization(), layers.Dropout(0.3)] for _ in range(3))
+        model = keras.Sequential([keras.Input((12,)), *(layer for block in blocks for layer in block)])
+        optimizer = distamp.DistributedOptimizer(keras.optimizers.SGD(RATE, momentum=0.9))
+        step = distamp.TrainStep(model, optimizer, lambda x: loss_of(model, x, tf.range(8)) * x[0, 0] ** 2, xla=True)
+        for number, x in enumerate(inputs):
+            step(x * 1e30 if (number, cluster.rank) == (1, 1) else x)
+        assert optimizer.skipped_steps.numpy() == 1
+        return np.concatenate([each.ravel() for each in model.get_weights()]), programs_before_the_exchange(step.graph)
+
+    in_stages, programs = trained()
+    monkeypatch.setattr(train_step, "in_stages", lambda send, batch: tf.function(send, jit_compile=True)(batch))
+    at_once, one = trained()
+    assert programs > one == 1
+    np.testing.assert_allclose(in_stages, at_once, atol=1e-5)
