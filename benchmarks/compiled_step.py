@@ -2,6 +2,7 @@
 
 python benchmarks/compiled_step.py export FOLDER [--batch N] [--reference] [MODEL ...]    with distamp
 python benchmarks/compiled_step.py run FOLDER                                             with JAX alone
+python benchmarks/compiled_step.py compile FOLDER                    for an H100, with JAX's CUDA plug-in and no GPU
 
 The step is that of one rank, as StableHLO: forward, backward, the wire's cast, the overflow test and the update. It has
 no input pipeline and no exchange. Large arguments are made again from a seed, so the files are small.
@@ -10,6 +11,7 @@ no input pipeline and no exchange. Large arguments are made again from a seed, s
 import argparse
 import gzip
 import json
+import os
 import re
 import statistics
 import sys
@@ -23,6 +25,16 @@ from workloads import FULL_SIZE
 MODES = ("fp32", "fp16", "bf16")  # on a GPU since Ampere, fp32 is TF32
 TOLERANCE = 0.03
 _LARGEST_STORED = 4096
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 85899345920
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536 cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description_str: "NVIDIA H100 80GB HBM3"
+"""
 
 
 def make_argument(number, spec):
@@ -40,32 +52,48 @@ def describe(array):
     return spec | ({"std": float(array.std())} if array.dtype.kind == "f" else {"below": int(array.max()) + 1})
 
 
+def full_size_step(name, mode, batch):
+    """The step that train.py makes on a GPU."""
+    import distamp
+    from distamp.config.schema import Augment
+    from distamp.models import BUILT_INS
+    from distamp.step.optimizers import SGD, AdamW
+    from distamp.tasks.classification import Classification
+    from distamp.tasks.task import Task
+
+    distamp.set_precision(mode)
+    model, task = BUILT_INS[name](*FULL_SIZE[name][:2]), Task(Classification())
+
+    def loss(batch):
+        batch = distamp.augment(batch, Augment(flip=name != "gpt"))
+        outputs = model(batch.inputs, training=True)
+        return task.loss(outputs, batch.targets), task.metrics(outputs, batch.targets)
+
+    inner = AdamW(1e-4, weight_decay=0.1) if name == "gpt" else SGD(1e-4, 0.9, weight_decay=1e-4)
+    optimizer = distamp.DistributedOptimizer(inner, 128 if mode == "fp16" else None)  # no steps lost to finding a scale
+    step = distamp.TrainStep(model, optimizer, loss, xla=True)
+    step._full_batch = batch
+    return step
+
+
 def export(folder, name, mode, batch, with_reference):
     import distamp
 
     distamp.init()
     import tensorflow as tf
 
-    from distamp import models, tasks, training
-    from distamp.config.schema import CHOICES, Augment
     from distamp.data.augment import DRAWS
-    from distamp.step.optimizers import SGD, AdamW
 
     shape, outputs, usual_batch = FULL_SIZE[name]
     batch, random, is_text = batch or usual_batch, np.random.RandomState(0), name == "gpt"
-    distamp.set_precision(mode)
-    model = models.build_model(CHOICES["model"]({"name": name}), shape, outputs)
-    objective = training.Objective(model, tasks.Classification(), Augment(flip=not is_text))
-    inner = AdamW(1e-4, weight_decay=0.1) if is_text else SGD(1e-4, 0.9, weight_decay=1e-4)
-    optimizer = distamp.DistributedOptimizer(inner, 128 if mode == "fp16" else None)  # no steps lost to finding a scale
-    step = distamp.TrainStep(model, optimizer, objective.training_loss, xla=True)
-    step._full_batch = batch
+    step = full_size_step(name, mode, batch)
 
-    def whole(*batch):
-        buckets = step._send(batch)
-        step._update.receive(buckets, branchless=True)
-        norm = tf.linalg.global_norm([tf.cast(bucket, tf.float32) for bucket in buckets[:-1]]) / optimizer.loss_scale
-        return tf.stack([step.loss_sum.value, norm, tf.cast(optimizer.skipped_steps, tf.float32)])
+    def whole(inputs, targets, draws):
+        buckets = step._send_batch(distamp.Batch(inputs, targets, draws=draws))
+        norm = tf.linalg.global_norm([tf.cast(bucket, tf.float32) for bucket in buckets[:-1]])
+        norm /= step.optimizer.loss_scale.value
+        loss = step._update.receive(buckets, step._sent.state, step._sent.missing, branchless=True)[3]
+        return tf.stack([tf.cast(loss, tf.float32), norm, tf.cast(step.optimizer.skipped_steps, tf.float32)])
 
     inputs = random.randint(outputs if is_text else 256, size=(batch, *shape), dtype=np.int64 if is_text else np.uint8)
     arrays = [
@@ -84,9 +112,17 @@ def export(folder, name, mode, batch, with_reference):
         if variable is not None:  # seeded by the shape, since the modes capture their variables in different orders
             variable.assign(make_argument(0, specs[-1]))
     program = function.experimental_get_compiler_ir(*arrays)(stage="stablehlo")
+    program = as_stablehlo(program)
     reference = function(*arrays).numpy().tolist() if with_reference else None
     content = {"program": program, "arguments": specs, "batch": batch, "reference": reference}
     (folder / f"{name}-{mode}.json.gz").write_bytes(gzip.compress(json.dumps(content).encode()))
+
+
+def as_stablehlo(program):
+    """TensorFlow leaves copies in an older dialect, which JAX's CUDA plug-in refuses."""
+    program = re.sub(r"mhlo\.copy\b", "stablehlo.convert", program)
+    assert not re.search(r'= "?mhlo\.', program), "the program holds an op that is not StableHLO's"
+    return program
 
 
 def run(path, seconds):
@@ -137,9 +173,24 @@ def run_all(folder, seconds):
     sys.exit(not (are_right and all(are_right)))
 
 
+def compile_all(folder):
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
+    from jax.experimental import topologies
+    from jax.extend.mlir import ir
+    from jax.interpreters import mlir
+    from jaxlib import xla_client
+
+    (device,) = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
+    for path in sorted(folder.glob("*.json.gz")):
+        program = json.loads(gzip.decompress(path.read_bytes()))["program"]
+        module = ir.Module.parse(program, mlir.make_ir_context())
+        device.client.compile(module, xla_client.DeviceList((device,)), xla_client.CompileOptions())
+        print(f"{path.name} compiles for an H100", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["export", "run"])
+    parser.add_argument("action", choices=["export", "run", "compile"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", default=list(FULL_SIZE))
     parser.add_argument("--batch", type=int, help="default: 256 images, or 16 sequences")
@@ -148,6 +199,9 @@ def main():
     options = parser.parse_intermixed_args()
     if options.action == "run":
         run_all(options.folder, options.seconds)
+    if options.action == "compile":
+        compile_all(options.folder)
+        return
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.models:
         for mode in MODES:

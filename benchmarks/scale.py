@@ -4,10 +4,12 @@ python benchmarks/scale.py [--tflops 100] [--gbits 100]
 """
 
 import argparse
+import functools
 
 import numpy as np
 
 import distamp
+from compiled_step import full_size_step
 from workloads import FULL_SIZE
 
 RANKS = (8, 64, 256, 1024)
@@ -19,35 +21,42 @@ def ring_seconds(buckets, ranks, bits_a_second):
     return sum(2 * (ranks - 1) * (HOP_SECONDS + 8 * size / ranks / bits_a_second) for size in buckets)
 
 
+def step_seconds(compute, buckets, ranks, bits_a_second):
+    """`buckets` are pairs of a size and the share of the compute that precedes it. The link sends one at a time."""
+    link_is_free = 0.0
+    for size, share in sorted(buckets, key=lambda bucket: bucket[1]):
+        link_is_free = max(link_is_free, share * compute) + ring_seconds([size], ranks, bits_a_second)
+    return max(link_is_free, compute)
+
+
 def project(tflops, gbits):
-    """With no overlap, since under XLA all buckets leave after the backward pass."""
+    """A bucket leaves when the stage that fills it ends, and a stage's time follows from its matrix work."""
     import tensorflow as tf
 
-    from distamp.models import BUILT_INS
+    from distamp.data.augment import DRAWS
+    from distamp.internals.graphs import functions_of
+    from distamp.internals.stages import in_stages
     from distamp.run.matrix_work import matrix_work
-    from distamp.step.optimizers import SGD
+    from distamp.step.dataflow import ancestors
+
+    def flops_before(bucket):
+        graphs = (graph for op in ancestors(bucket) for graph, _ in functions_of(op))
+        return sum(work.flops for graph in graphs for work in matrix_work(graph))
 
     print(f"| model | batch | buckets | MB | compute, ms | {' | '.join(f'{n:,} GPUs' for n in RANKS)} |")
-    distamp.set_precision("fp16")
-    for name, (shape, outputs, batch) in FULL_SIZE.items():
-        model = BUILT_INS[name](shape, outputs)
-        step = distamp.TrainStep(
-            model,
-            distamp.DistributedOptimizer(SGD(0.01)),
-            lambda x, model=model: tf.reduce_mean(tf.cast(model(x, training=True), tf.float32)),
-        )
-        step._full_batch = batch
-        sending = tf.function(step._send).get_concrete_function(tf.TensorSpec((batch, *shape), model.input.dtype))
-        buckets = [bucket.shape[0] * bucket.dtype.size for bucket in sending.outputs]
-        compute = sum(work.flops for work in matrix_work(sending.graph)) / (tflops * 1e12)
-        shares = (f"{compute / (compute + ring_seconds(buckets, n, gbits * 1e9)):.0%}" for n in RANKS)
-        print(
-            "|",
-            " | ".join(
-                [name, *(f"{n:.0f}" for n in (batch, len(buckets), sum(buckets) / 1e6, 1000 * compute)), *shares]
-            ),
-            "|",
-        )
+    for name, (shape, _, batch) in FULL_SIZE.items():
+        step, is_text = full_size_step(name, "fp16", batch), name == "gpt"
+        inputs = tf.TensorSpec((batch, *shape), tf.int64 if is_text else tf.uint8)
+        targets = tf.TensorSpec(inputs.shape if is_text else [batch], tf.int64)
+        sending = tf.function(functools.partial(in_stages, step._send_batch), autograph=False)
+        trace = sending.get_concrete_function(distamp.Batch(inputs, targets, draws=tf.TensorSpec((batch, DRAWS))))
+        sizes = [bucket.shape[0] * bucket.dtype.size for bucket in trace.outputs]
+        flops = [flops_before(bucket) for bucket in trace.outputs[:-1]]
+        buckets = list(zip(sizes, [*(each / max(flops) for each in flops), 1], strict=True))  # the logs' is last
+        compute = max(flops) / (tflops * 1e12)
+        shares = (f"{compute / step_seconds(compute, buckets, n, gbits * 1e9):.0%}" for n in RANKS)
+        figures = (f"{n:.0f}" for n in (batch, len(buckets), sum(sizes) / 1e6, 1000 * compute))
+        print("|", " | ".join([name, *figures, *shares]), "|", flush=True)
 
 
 def simulate_the_sum(ranks=1024, batch=32):

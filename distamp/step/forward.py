@@ -94,6 +94,7 @@ class Forward:
     def __call__(self, batch: Any, number: tf.Tensor | int = 0, *, merges_each: bool = False) -> Outcome:
         """`number` counts the micro-batches since the state was last merged, unless the caller `merges_each`."""
         graph, candidates = graphs.current_graph(), self._candidates()
+        self._last_read = candidates  # the trace would fail if a model that the program has dropped were freed now
         ours = graphs.variables_used_in(graph) if graph else []
         before = {id(each.variable): tf_variable(each.variable).read_value() for each in candidates.values()}
         with self._surroundings(batch, number, self._factors(batch)) as faults:

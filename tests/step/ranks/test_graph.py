@@ -1,7 +1,9 @@
 """Reads the step that a GPU would run, for anything that would make it wait for the host."""
 
 import dataclasses
+import gc
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -96,8 +98,6 @@ def test_fused_layers_have_an_off_switch(cluster, monkeypatch):
 
 
 def test_many_buckets_give_the_average(cluster, monkeypatch):
-    import keras
-
     monkeypatch.setattr(buckets.Buckets.__init__, "__defaults__", (40,))
     variables = [keras.Variable(tf.zeros(shape)) for shape in [(3, 5), (), (64,), (16,), (7,)]]
     optimizer = distamp.DistributedOptimizer(keras.optimizers.SGD(1.0))
@@ -110,8 +110,6 @@ def test_many_buckets_give_the_average(cluster, monkeypatch):
 
 
 def test_nothing_reads_a_deferred_sum_before_the_gpu_has_waited_for_it(cluster, monkeypatch):
-    import keras
-
     monkeypatch.setattr(buckets.Buckets.__init__, "__defaults__", (8,))
     variables, optimizer = [keras.Variable(tf.zeros(8)) for _ in range(3)], keras.optimizers.SGD()
     update = Update(dataclasses.replace(cluster, on_gpu=True), optimizer, variables, accumulate=1)
@@ -122,3 +120,20 @@ def test_nothing_reads_a_deferred_sum_before_the_gpu_has_waited_for_it(cluster, 
     assert len(deferred) == len(awaited) == 2
     assert all(deferred <= set(op.control_inputs) for op in awaited)
     assert all(awaited <= set(reader.control_inputs) for op in deferred for reader in op.outputs[0].consumers())
+
+
+def test_an_earlier_model_may_be_freed_while_a_step_is_traced():
+    def make():
+        model = build((8, 8, 1), 10, name="cnn")
+        optimizer = distamp.DistributedOptimizer(keras.optimizers.SGD())
+        return distamp.TrainStep(model, optimizer, lambda x: tf.reduce_mean(model(x, training=True)), xla=True)
+
+    def free_it_and_send(*arguments):
+        earlier.clear()
+        gc.collect()
+        return send(*arguments)
+
+    earlier, step = [make()], make()
+    send, step._update.send = step._update.send, free_it_and_send
+    step.trace(tf.zeros((2, 8, 8, 1)))
+    assert any(op.type == "HorovodAllreduce" for op in step.graph.get_operations())
