@@ -1,15 +1,16 @@
-# make train        set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
-# make test         set up, then run the tests
-# make test-slow    the tests that take long: the examples through a kill, and some of Slurm's
-# make test-builds  installs from nothing, the Docker image and the CUDA build; slow, and needs the network
-# make test-gpus    the tests that need two GPUs
-# make lint         ruff, mypy and the import linter
-# make setup        the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
+# make train          set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
+# make test           set up, then run the tests
+# make test-slow      the tests that take long: the examples through a kill, and some of Slurm's
+# make test-builds    installs from nothing, the Docker image and the CUDA build; slow, and needs the network
+# make test-gpu-path  the GPU's code on a stand-in for CUDA, which `make gpu-path` builds; needs the network once
+# make test-gpus      the tests that need two GPUs
+# make lint           ruff, mypy and the import linter
+# make setup          the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
 PYTHON ?= python3
 READY := .venv/ready$(if $(CUDA),-cuda)
 RUN := PATH="$$PWD/.venv/bin:$$PATH"
 
-.PHONY: train test test-slow test-builds test-gpus lint setup
+.PHONY: train test test-slow test-builds gpu-path test-gpu-path test-gpus lint setup
 
 train: $(READY)
 	$(RUN); launch/local.sh $(ARGS)
@@ -22,6 +23,12 @@ test-slow: $(READY)
 
 test-builds: $(READY)
 	$(RUN); python -m pytest tests/builds $(ARGS)
+
+gpu-path: $(READY)
+	$(RUN); tests/support/null_gpu/build.sh build/gpu
+
+test-gpu-path: gpu-path
+	. build/gpu/activate; python -m pytest tests/gpu $(ARGS)
 
 test-gpus: $(READY)
 	$(RUN); horovodrun -np 2 python -m pytest -x -m gpu tests/step/ranks/test_gpus.py $(ARGS)
