@@ -85,8 +85,7 @@ def init() -> "Cluster":
     asks_nccl = hvd.nccl_built() and hvd.local_size() < hvd.size() and hvd.local_rank() == 0  # once on each host
     mine = devices.choose_hardware(hvd.local_rank(), asks_nccl=asks_nccl)
     threads = devices.share_cores(sharers)
-    if mine.gpu:
-        native_log.drop_onednn_notice()
+    native_log.drop_onednn_notice()
     ranks = [devices.Hardware(*other) for other in gather(mine)]
     devices.check_hardware(ranks, has_nccl=hvd.nccl_built())
     if hvd.rank() == 0:

@@ -30,7 +30,7 @@ def in_stages(function: Callable[..., list[tf.Tensor]], *arguments: Any) -> list
     for stage in range(len(plan.ends)):
         program = tf.function(lambda delays, stage=stage: plan.copy(stage, values), jit_compile=True, autograph=False)
         made = program(delays)
-        # TensorFlow runs cheap ops in the order in which they became ready. The op that takes a result is one such op
+        # For a GPU, TensorFlow starts ops in the order in which they became ready. The op that takes a result is one op
         # away from here and the next stage is two, so the result is taken first. An Identity would be optimised away.
         results = {
             each.name: tf.ensure_shape(made[each.name], each.shape) for each in plan.results if each.name in made

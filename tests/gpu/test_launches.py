@@ -59,8 +59,9 @@ def test_an_example(tmp_path, on_gpus, name):
     script = ROOT / f"examples/{name}.py"
     overrides = ["train.duration=6 steps"]
     if name == "distillation":
-        succeed(python(TRAIN, *overrides, "model={name: mlp}", f"run_dir={tmp_path}/teacher"))
-        overrides.append(f"teacher={tmp_path}/teacher")
+        teacher = train(tmp_path / "teacher", *overrides, "model={name: mlp}", ranks=None)
+        succeed(teacher, CUDA_VISIBLE_DEVICES="0")
+        overrides.append(f"teacher={tmp_path}/teacher/run")
     output = succeed(train(tmp_path, *overrides, script=script), **on_gpus)
     assert "on GPUs" in output and not ERROR_LINE.search(output), output
     steps = cuda_log.steps_in((tmp_path / "calls.0").read_text())
