@@ -167,7 +167,7 @@ def count(case, contender, ranks):
         *(f"{result['peak'] / 1e9:.2f}", "" if contender == "tape" else f"{moved / 1e9:.1f}"),
     )
     print("|", " | ".join(map(str, (case, contender, *figures))), "|", flush=True)
-    if contender == "train.py":
+    if contender == "train.py" and sent:
         print("  buckets:", *(f"{each.size / 1e6:.1f} MB after kernel {each.ready_after};" for each in step.buckets))
 
 
