@@ -161,13 +161,14 @@ def count(case, contender, ranks):
         result = launch(case, contender, ranks, folder, COUNTED_STEPS, NULL_CUDA_LOG=f"{folder}/calls")
         step = cuda_log.steps_in((folder / "calls.0").read_text())[-1]
         moved = sum(bytes_moved(path.read_text()) for path in folder.glob("xla0/*gpu_after_optimizations.txt"))
-    sent = sum(bucket.size for bucket in step.buckets)
+    # The peers cast each gradient in a kernel of its own, so the log does not show where their backward pass ends.
+    sent = sum(bucket.size for bucket in step.buckets) if contender == "train.py" else 0
     figures = (
         *(step.kernels, step.copies_to_host, step.waits, f"{step.early_bytes / sent:.0%}" if sent else ""),
         *(f"{result['peak'] / 1e9:.2f}", "" if contender == "tape" else f"{moved / 1e9:.1f}"),
     )
     print("|", " | ".join(map(str, (case, contender, *figures))), "|", flush=True)
-    if contender == "train.py" and sent:
+    if sent:
         print("  buckets:", *(f"{each.size / 1e6:.1f} MB after kernel {each.ready_after};" for each in step.buckets))
 
 
