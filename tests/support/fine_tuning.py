@@ -45,3 +45,10 @@ def regression_pipeline():
     x, _ = reference.examples(10)
     examples = tf.data.Dataset.from_tensor_slices(x).map(lambda row: (2 * row, tf.reduce_sum(row)))
     return DataSet(examples, examples.take(7), 1)
+
+
+def with_a_frozen_layer(input_shape, num_outputs):
+    """The frozen kernel is large enough to be stored apart from the checkpoints."""
+    layers = keras.layers
+    body = [layers.Flatten(), layers.Dense(96, trainable=False), layers.Dense(4), layers.BatchNormalization()]
+    return keras.Sequential([keras.Input(input_shape), *body, layers.Dense(num_outputs)])

@@ -152,3 +152,13 @@ def test_a_run_of_format_1_opens_whole(cluster, train, shared_path, capsys):
     x, y = run.data.test.read(np.arange(20))
     loss = keras.losses.sparse_categorical_crossentropy(y, run.model(x / 255), from_logits=True)
     assert np.mean(loss) == pytest.approx(expected["at_end"]["loss"], rel=1e-4)
+
+
+def test_a_run_of_format_2_opens_whole(cluster, train, shared_path):
+    """It was stopped at step 10 of 16, and has slots, averages, a hook's state and a frozen layer."""
+    fixture = ROOT / "tests/fixtures/format-2"
+    cluster.on_rank_0(lambda: str(shutil.copytree(fixture, shared_path / "run", symlinks=True)))
+    saved = load_config(fixture / "config.yaml").model_dump(by_alias=True, exclude={"run_dir"})
+    run_dir = train(**saved | {"hooks": [*saved["hooks"], WATCH]})
+    assert SEEN["events"][0] == ("before", 10)
+    assert summary_of(run_dir)["eval"] == pytest.approx(json.loads((fixture / "unbroken.json").read_text()), rel=1e-4)
