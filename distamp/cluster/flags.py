@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from distamp.cluster.collectives import HOST, Cluster
+from distamp.cluster.collectives import Cluster
+from distamp.cluster.devices import HOST
+from distamp.internals.compiled import Compiled
 
 NAMES = ("log", "check", "eval", "checkpoint", "stop", "finish", "resize", "slow_step", "out_of_data")
 
@@ -18,7 +20,7 @@ class Flags:
         self._counts: dict[str, int] | None = None
         with tf.device(HOST):
             self._variable = tf.Variable([0.0] * len(NAMES), trainable=False)
-        self._count_now = tf.function(self.count, autograph=False)
+        self._count_now = Compiled(self.count, xla=False)
 
     def set(self, names: Iterable[str]) -> None:
         """What this rank asks for from now on."""

@@ -14,7 +14,6 @@ from keras import activations, layers
 from tensorflow.python.eager import forwardprop_util, record
 
 from distamp.internals.attention import multi_head_attention
-from distamp.internals.layers import tf_variable
 
 _SMALLEST_EPSILON = 1.001e-5  # cuDNN refuses less
 
@@ -56,7 +55,7 @@ def _batch_norm(
     """One kernel in the compute type, where Keras casts to fp32 and takes a dozen passes."""
     is_nhwc = inputs.shape.rank == 4 and layer.axis in (-1, 3) and layer.variable_dtype == "float32"
     is_plain = mask is None and not (layer.renorm or layer.synchronized) and layer.epsilon >= _SMALLEST_EPSILON
-    is_supported = inputs.dtype in (tf.float16, tf.bfloat16, tf.float32) and not _has_tangents(inputs, *layer.weights)
+    is_supported = inputs.dtype in (tf.float16, tf.bfloat16, tf.float32) and not _in_forward_mode(inputs)
     if not (training and layer.trainable and is_nhwc and is_plain and is_supported):
         return type(layer).call(layer, inputs, training, mask)
     channels, nothing = inputs.shape[-1], tf.constant([], tf.float32)
@@ -126,14 +125,14 @@ def _depthwise(layer: layers.DepthwiseConv2D, inputs: tf.Tensor) -> tf.Tensor:
 
 def _activation(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
     is_a_chain = layer.activation in (activations.gelu, tanh_gelu, activations.silu) and _is_fixed(inputs)
-    if is_a_chain and inputs.dtype.is_floating and not _has_tangents(inputs):
+    if is_a_chain and inputs.dtype.is_floating and not _in_forward_mode(inputs):
         return _in_one_pass(layer.activation)(inputs)
     return layer.activation(inputs)
 
 
 def _layer_norm(layer: layers.LayerNormalization, inputs: tf.Tensor) -> tf.Tensor:
     is_plain = layer.scale and layer.center and not layer.rms_scaling and _is_fixed(inputs) and inputs.dtype.is_floating
-    if not is_plain or _has_tangents(inputs, *layer.weights):
+    if not is_plain or _in_forward_mode(inputs):
         return type(layer).call(layer, inputs)
     normalize = _in_one_pass(keras.ops.layer_normalization, axis=tuple(layer.axis), epsilon=layer.epsilon)
     return tf.cast(normalize(inputs, layer.gamma.value, layer.beta.value), layer.compute_dtype)
@@ -143,10 +142,9 @@ def _is_plain(layer: keras.Layer, inputs: Any) -> bool:
     return _is_fixed(inputs) and inputs.dtype == layer.compute_dtype and not layer.quantization_mode
 
 
-def _has_tangents(*values: Any) -> bool:
-    """Whether a forward-mode derivative is being taken through them, which the fused kernels cannot give."""
-    watched = [tf_variable(value).handle if isinstance(value, keras.Variable) else value for value in values]
-    return bool(forwardprop_util.pack_tangents(watched).tangents)
+def _in_forward_mode(inputs: tf.Tensor) -> bool:
+    """Whether any forward-mode derivative is being taken, which the fused kernels cannot give."""
+    return bool(forwardprop_util.pack_tangents([inputs]).indices)  # one entry for each active accumulator
 
 
 def _is_fixed(inputs: Any) -> bool:

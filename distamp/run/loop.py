@@ -192,6 +192,8 @@ class Loop:
             if run.is_over or name in self._asked or periodic.period_has_ended(progress, self._plan.global_batch)
         ]
         self._was_due = list(progress.due)
+        if progress.due:
+            self._pace.wait_for_device()
         self._do("log", self._log)
         self._do("check", self._check)
         return spent
