@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from distamp.cluster import replicas
-from distamp.cluster.collectives import HOST
+from distamp.cluster.devices import HOST
 from distamp.cluster.launch import init
 from distamp.data.padding import padded_to_size, varies, with_padding_weights
 from distamp.data.pipeline import prefetched

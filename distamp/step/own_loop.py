@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from distamp.cluster.collectives import HOST
+from distamp.cluster.devices import HOST
 from distamp.cluster.launch import init
 from distamp.errors import DistampError
 from distamp.internals import graphs

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from distamp.batch import Batch
 from distamp.cluster import failure, watchdog
-from distamp.cluster.collectives import HOST
+from distamp.cluster.devices import HOST
 from distamp.cluster.launch import init
 from distamp.errors import DistampError
 from distamp.internals import graphs
