@@ -16,7 +16,9 @@ def launches():
 
 
 @pytest.mark.parametrize(("path", "ranks"), list(launches()))
-def test_on_ranks(path, ranks):
+def test_on_ranks(path, ranks, tmp_path):
     # -x, because ranks that went on after a failure on one would be out of step.
-    output = succeed(python("-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", path, ranks=ranks), timeout=900)
+    command = python("-m", "pytest", "-x", "-q", "--color=no", "-p", "no:cacheprovider", path, ranks=ranks)
+    # In a shared root, another pytest could clear rank 0's folder away while slower ranks still read it.
+    output = succeed(command, timeout=900, PYTEST_DEBUG_TEMPROOT=str(tmp_path))
     assert len(re.findall(r"\d+ passed", output)) == ranks, output

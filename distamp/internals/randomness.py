@@ -61,8 +61,12 @@ class Stream:
 
     def seed(self, source: Hashable = None, own_seed: int | None = None) -> tf.Tensor:
         """Two sources that the user has seeded alike draw alike, which is how people flip an image with its mask."""
-        self._draws[source] += 1
-        salt = _hash((self._key, own_seed, self._draws[source]))
+        # A user's own tf.function is traced only at its first call, so its draws must not move the count outside it.
+        function = current_graph()
+        while function is not None and function is not self._graph and function.is_control_flow_graph:
+            function = _outer(function)
+        self._draws[function, source] += 1
+        salt = _hash((self._key, own_seed, self._draws[function, source]))
         return (self._base(current_graph()) + tf.constant([salt, 0], tf.int64)) % _LARGEST
 
     def _base(self, graph: tf.Graph | None) -> tf.Tensor:

@@ -65,7 +65,7 @@ class SharedLogs:
         for metric in metrics:
             vars(metric)["result"] = functools.partial(result_of, metric)
         try:
-            logs = self._function(batch) or {}
+            logs = _flat(self._function(batch) or {})
         finally:
             for metric in metrics:
                 del vars(metric)["result"]
@@ -81,6 +81,12 @@ class SharedLogs:
             sums = cluster.allreduce(tf.stack([1.0, *numbers.values()]) * weight, f"{name}_logs")
             shared |= {key: sums[index] / sums[0] for index, key in enumerate(numbers, 1)}
         return {**logs, **shared}
+
+
+def _flat(logs: dict[str, Any]) -> dict[str, Any]:
+    """A metric's result may be a dict, whose keys Keras shows in place of the metric's name."""
+    parts = [_flat(value) if isinstance(value, dict) else {key: value} for key, value in logs.items()]
+    return {key: value for part in parts for key, value in part.items()}
 
 
 class CustomStep:

@@ -15,7 +15,7 @@ OPTIONS = {"gpt": {"depth": 2, "width": 32, "heads": 2}}
 
 
 @pytest.mark.parametrize("mode", ["fp16", "bf16"])
-@pytest.mark.parametrize("name", BUILT_INS)
+@pytest.mark.parametrize("name", [name for name in BUILT_INS if name != "keras_hub"])  # see test_presets.py
 def test_a_step(name, mode):
     import keras
 
