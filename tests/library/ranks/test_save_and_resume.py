@@ -16,6 +16,7 @@ from comparing import bits_of
 from distamp import DistampError
 
 RANKS = [2]
+IS_SLOW = True
 X, Y = reference.examples(45)  # 6 batches of 4 on each rank
 
 

@@ -16,6 +16,7 @@ from pictures import write_folder
 from stand_ins import write_cifar
 
 RANKS = [2]
+IS_SLOW = True
 BRIEFLY = ("batch={per_rank: 2, reference: 4}", "train.duration=2 steps", "schedule.warmup=1 steps")
 SYNTHETIC = "data={size: 64, examples: 8, test_examples: 2}"
 # What makes each config small. A new config needs a line here.

@@ -11,6 +11,7 @@ from distamp.models.gpt import gpt
 from distamp.step import buckets, train_step
 
 RANKS = [3]
+IS_SLOW = True
 BATCH, STEPS, RATE = 12, 3, 0.1
 
 
