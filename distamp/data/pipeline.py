@@ -23,6 +23,7 @@ from distamp.data.sampler import Sampler, Shard, uniform
 from distamp.data.source import Array, DataSet, EncodedImages, Spec, read_checked, specs_of
 from distamp.data.user_pipeline import UserPipeline, shuffled
 from distamp.errors import DistampError
+from distamp.internals.iterators import elements
 from distamp.structure import map_leaves
 
 BLOCK_BYTES = 2**21  # small batches are read many at a time, since each read takes Python's lock
@@ -81,7 +82,7 @@ class Batches:
 
     def _stream(self) -> Generator[Any, None, None]:
         try:
-            for (inputs, targets, *rest), indices, third in self._dataset:
+            for (inputs, targets, *rest), indices, third in elements(self._dataset):
                 weights = rest[0] if rest else None
                 yield (
                     Batch(inputs, targets, weights, indices, third)
