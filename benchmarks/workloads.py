@@ -42,8 +42,19 @@ WORKLOADS = {
     "vit": Workload("keras_models:vit", "npz", (32, 32, 3), 10, 32, 16),
     "efficientnet": Workload("keras_models:efficientnet", "npz", (64, 64, 3), 10, 16, 16),
     "lstm": Workload("keras_models:lstm", "text", (64,), 256, 32, 30),
+    # Never profiled or tuned for.
+    "convnet": Workload("unseen_models:convnet", "npz", (32, 32, 3), 10, 64, 50),
+    "densenet": Workload("unseen_models:densenet", "npz", (32, 32, 3), 10, 16, 30),
+    "unet": Workload("unseen_models:unet", "npz", (32, 32, 3), 10, 16, 36),
+    "mixer": Workload("unseen_models:mixer", "npz", (32, 32, 3), 10, 16, 55),
+    "convnext": Workload("unseen_models:convnext", "npz", (64, 64, 3), 10, 16, 45),
+    "graphnet": Workload("unseen_models:graphnet", "npz", (32, 32, 3), 10, 64, 50),
+    "wavenet": Workload("unseen_models:wavenet", "text", (256,), 256, 8, 55),
+    "conformer": Workload("unseen_models:conformer", "text", (100,), 256, 8, 45),
     "wide": Workload("keras_models:wide", "npz", (8, 8, 1), 10, 4, 8),  # for slow_link.py
 }
+TUNED = ("mlp", "cnn", "resnet20", "resnet50", "gpt", "tiny", "lstm")
+UNSEEN = ("convnet", "densenet", "unet", "mixer", "convnext", "graphnet", "wavenet", "conformer")
 # For GPUs: each built-in model with its input, its outputs and a usual batch.
 FULL_SIZE = {
     "resnet50": ((224, 224, 3), 1000, 256),
