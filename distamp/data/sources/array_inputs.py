@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distamp.data.source import Array
+from distamp.data.sources.shared_arrays import blocks, converted
 from distamp.errors import DistampError
 
 _MOST_CHANNELS = 4
@@ -24,10 +25,9 @@ def is_channels_first(array: Array) -> bool:
 
 
 def as_floats(array: Array, origin: str) -> Array:
-    with np.errstate(over="ignore"):
-        floats = np.ascontiguousarray(array, np.float32)
+    floats = converted(array, np.float32)
     rows = floats.reshape(len(floats), -1)
-    broken = np.flatnonzero(~(np.isfinite(rows.min(axis=1)) & np.isfinite(rows.max(axis=1))))
+    broken = np.flatnonzero(np.concatenate([~np.isfinite(block).all(axis=1) for block in blocks(rows)]))
     if broken.size:
         value = array[broken[0]].ravel()[~np.isfinite(rows[broken[0]])][0]
         raise DistampError(
@@ -50,7 +50,7 @@ def as_inputs(stored: Stored, pixel_max: float | None) -> Array:
     if array.ndim == 3 and (array.dtype == np.uint8 or pixel_max not in (None, 1)):
         array = array[..., np.newaxis]  # greyscale images
     if array.dtype.kind in "ui":
-        return np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.int64)
+        return converted(array, np.uint8 if array.dtype == np.uint8 else np.int64)
     return as_floats(array, origin)
 
 
@@ -58,9 +58,9 @@ def _scaled(array: Array, origin: str, pixel_max: float) -> Array:
     floats = as_floats(array, origin)
     if floats.max() > pixel_max:
         raise DistampError(f"{origin} has values up to {floats.max():g}, but data.pixel_max is {pixel_max:g}")
-    if pixel_max == 255 and floats.min() >= 0 and np.array_equal(whole := floats.astype(np.uint8), floats):
-        return whole
-    return floats / np.float32(pixel_max)
+    if pixel_max == 255 and floats.min() >= 0 and all((np.floor(block) == block).all() for block in blocks(floats)):
+        return converted(floats, np.uint8)
+    return converted(floats, np.float32, lambda block: block / np.float32(pixel_max))
 
 
 def _refuse_unscaled_images(array: Array, origin: str) -> None:

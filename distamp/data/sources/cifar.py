@@ -16,6 +16,7 @@ from distamp.data.sources.array_inputs import Stored
 from distamp.data.sources.download import MAX_BYTES, fetch
 from distamp.data.sources.file_names import refuse_dead_link, refuse_same_content
 from distamp.data.sources.labelled import labelled_data_set
+from distamp.data.sources.shared_arrays import shared
 from distamp.errors import DistampError
 
 URL = "https://www.cs.toronto.edu/~kriz"
@@ -58,6 +59,14 @@ RELEASES = {
 def load_cifar(dataset: str = "cifar10", path: str | None = None, mirror: str | None = None) -> DataSet:
     release = RELEASES[dataset]
     origin = Path(path).expanduser() if path else fetch(dataset, mirror or URL, {release.archive: release.sha256})
+    names = (release.archive, release.names, "*.bin")
+    paths = (
+        [origin] if origin.is_file() else sorted(p for n in names for p in (*origin.glob(n), *origin.glob(f"*/{n}")))
+    )
+    return shared(("cifar", dataset, str(origin)), paths, lambda: _load(origin, release))
+
+
+def _load(origin: Path, release: Release) -> DataSet:
     files = _read_files(origin, release)
     width = release.label_bytes + PIXEL_BYTES
     _check_files(files, origin, release, width)

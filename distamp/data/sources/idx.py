@@ -13,6 +13,7 @@ from distamp.data.sources.array_inputs import Stored
 from distamp.data.sources.download import fetch
 from distamp.data.sources.file_names import refuse_dead_link
 from distamp.data.sources.labelled import labelled_data_set
+from distamp.data.sources.shared_arrays import blocks, read_bytes, shared
 from distamp.errors import DistampError
 
 SAMPLE = Path(__file__).parents[1] / "fashion_mnist_sample"
@@ -47,23 +48,32 @@ def load_idx(
         folder = fetch(dataset, mirror or MNIST_URL, MNIST, gunzip=True)
     else:
         folder = SAMPLE
-    x_train, y_train, x_test, y_test = (read_idx(folder, name) for name in FILES)
-    data = labelled_data_set((x_train, y_train), (x_test, y_test), classes)
-    data = dataclasses.replace(data, test_origin=f"{folder.name}/{Path(x_test.origin).name}")
+
+    def load() -> DataSet:
+        x_train, y_train, x_test, y_test = (read_idx(folder, name) for name in FILES)
+        data = labelled_data_set((x_train, y_train), (x_test, y_test), classes)
+        return dataclasses.replace(data, test_origin=f"{folder.name}/{Path(x_test.origin).name}")
+
+    data = shared(("idx", folder.name, classes), [path for name in FILES for path in _paths_of(folder, name)], load)
     is_fashion = folder == SAMPLE or dataset == "fashion_mnist"
     return dataclasses.replace(data, class_names=GARMENTS) if is_fashion and data.num_outputs == 10 else data
 
 
-def read_idx(folder: Path, name: str) -> Stored:
+def _paths_of(folder: Path, name: str) -> list[Path]:
     # Unpacking the original archives on Windows gives train-images.idx3-ubyte.
     spellings = [folder / f"{stem}{end}" for stem in (name, name.replace("-idx", ".idx")) for end in ("", ".gz")]
     for path in spellings:
         refuse_dead_link(path)
-    found = [_read(path, axes=3 if "images" in name else 1) for path in spellings if path.is_file()]
+    return [path for path in spellings if path.is_file()]
+
+
+def read_idx(folder: Path, name: str) -> Stored:
+    found = [_read(path, axes=3 if "images" in name else 1) for path in _paths_of(folder, name)]
     if not found:
         raise DistampError(f"data.path: {folder} should be a folder that holds {name} or {name}.gz")
     for other in found[1:]:
-        if not np.array_equal(other.array, found[0].array):
+        is_alike = other.array.shape == found[0].array.shape
+        if not (is_alike and all(map(np.array_equal, blocks(other.array), blocks(found[0].array)))):
             raise DistampError(f"{found[0].origin} and {other.origin} differ; remove the one that is stale")
     return found[0]
 
@@ -77,12 +87,12 @@ def _read(path: Path, axes: int) -> Stored:
             if header[:4] != bytes([0, 0, 8, axes]) or len(header) < 4 + 4 * axes:
                 raise DistampError(f"{path} does not start as an IDX file of bytes with {axes} axes does")
             shape = np.frombuffer(header[4:], ">u4").tolist()
-            content = file.read(min(math.prod(shape) + 1, path.stat().st_size * _BEST_COMPRESSION))
+            content = read_bytes(file, min(math.prod(shape) + 1, path.stat().st_size * _BEST_COMPRESSION))
     except (OSError, EOFError, MemoryError, zlib.error) as error:
         raise DistampError(f"cannot read {path}: {error}") from None
     if len(content) != math.prod(shape):
         amount = "fewer" if len(content) < math.prod(shape) else "more"
         raise DistampError(f"{path} holds {amount} bytes than the shape {shape} in its header; copy it again")
-    if not content:
+    if not content.size:
         raise DistampError(f"{path} holds no examples")
-    return Stored(np.frombuffer(content, np.uint8).reshape(shape), str(path))
+    return Stored(content.reshape(shape), str(path))

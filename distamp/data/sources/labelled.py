@@ -1,9 +1,12 @@
 """Checks arrays of class labels or other targets, in the forms that people store them, and makes a data set."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 
 from distamp.data.source import Array, ArraySource, DataSet
 from distamp.data.sources.array_inputs import Stored, as_floats, as_inputs, is_channels_first
+from distamp.data.sources.shared_arrays import blocks, converted
 from distamp.errors import DistampError
 
 MOST_INFERRED_CLASSES = 100_000  # a larger label is far more likely an id than a class
@@ -34,7 +37,7 @@ def labelled_data_set(
         one_hot_width = targets[0].array.size // outputs[0].size
         num_outputs = _count_classes(labels, classes, one_hot_width, ignore_label)
         if places and inputs[0].ndim == 2:  # Tokens in uint8 would be taken for pixels, and divided by 255.
-            inputs = [array.astype(np.int64, copy=False) for array in inputs]
+            inputs = [converted(array, np.int64) for array in inputs]
         elif len(places) == 2 and inputs[0].ndim == 3:
             inputs = [array[..., np.newaxis] for array in inputs]  # greyscale images
     _require_same_form(outputs, test[1].origin)
@@ -74,7 +77,7 @@ def _labelled_places(inputs: Array, targets: Array) -> tuple[int, ...]:
 
 
 def _is_one_hot(rows: Array) -> bool:
-    return bool(((rows == 0) | (rows == 1)).all() and (np.count_nonzero(rows, axis=-1) == 1).all())
+    return all(((b == 0) | (b == 1)).all() and (np.count_nonzero(b, axis=-1) == 1).all() for b in blocks(rows))
 
 
 def _are_classes(array: Array, places: tuple[int, ...], ignore_label: int | None) -> bool:
@@ -82,29 +85,43 @@ def _are_classes(array: Array, places: tuple[int, ...], ignore_label: int | None
         labels = _labels(array, "", places)
     except DistampError:
         return False
-    return array.dtype.kind != "f" or bool(((labels >= 0) | (labels == ignore_label)).all())
+    return array.dtype.kind != "f" or all(((b >= 0) | (b == ignore_label)).all() for b in blocks(labels))
 
 
 def _labels(array: Array, origin: str, places: tuple[int, ...]) -> Array:
     if array.shape[1 : 1 + len(places)] != places:
         raise DistampError(f"{origin} has shape {array.shape}, but the training set has {places} labels an example")
-    rows = array.reshape(len(array), *places, -1)
-    if rows.shape[-1] > 1:
-        if not _is_one_hot(rows):
+
+    def values_of(block: Array) -> Array:
+        rows = block.reshape(len(block), *places, -1)
+        if rows.shape[-1] > 1 and not _is_one_hot(rows):
             raise DistampError(
                 f"{origin} has shape {array.shape}, so it should be one-hot or have a label for each pixel or token, "
                 "but does not; for targets that are no classes, set task.name=regression"
             )
-        values = rows.argmax(axis=-1)
-    else:
-        values = rows[..., 0]
-    with np.errstate(invalid="ignore"):
-        labels = np.ascontiguousarray(values, np.int32 if places else np.int64)
-    if (broken := labels != values).any():
-        place = np.unravel_index(broken.argmax(), broken.shape)
-        hint = "; for targets that are no classes, set task.name=regression" if np.isfinite(values[place]) else ""
-        raise DistampError(f"{origin} has the label {values[place]} at index {place[0]}, which is no class{hint}")
+        return rows.argmax(axis=-1) if rows.shape[-1] > 1 else rows[..., 0]
+
+    labels = converted(array, np.int32 if places else np.int64, values_of)
+    if labels.size < array.size:  # one-hot, so they are whole numbers
+        return labels
+    if broken := _first(map(values_of, blocks(array)), lambda values: values.astype(labels.dtype) != values):
+        index, value = broken
+        hint = "; for targets that are no classes, set task.name=regression" if np.isfinite(value) else ""
+        raise DistampError(f"{origin} has the label {value} at index {index}, which is no class{hint}")
     return labels
+
+
+def _first(parts: Iterable[Array], is_wrong: Callable[[Array], Array]) -> tuple[int, np.generic] | None:
+    """The first wrong value in an array's blocks, after the index of its example."""
+    start = 0
+    for block in parts:
+        with np.errstate(invalid="ignore"):
+            wrong = is_wrong(block)
+        if wrong.any():
+            place = np.unravel_index(wrong.argmax(), wrong.shape)
+            return start + int(place[0]), block[place]
+        start += len(block)
+    return None
 
 
 def _count_classes(splits: list[Stored], classes: int | None, one_hot_width: int, ignore_label: int | None) -> int:
@@ -112,8 +129,8 @@ def _count_classes(splits: list[Stored], classes: int | None, one_hot_width: int
     if classes:
         reason = f"data.classes is {classes}"
     else:
-        highest = int(train.max(initial=0, where=_counted(train, ignore_label)))
-        if train.ndim > 1 and highest == 255 and not (train == 254).any():
+        highest = max(int(block.max(initial=0, where=_counted(block, ignore_label))) for block in blocks(train))
+        if train.ndim > 1 and highest == 255 and not any(254 in block for block in blocks(train)):
             raise DistampError(
                 f"{train_origin} has the label 255 but no 254; if it marks what has no label, set "
                 "task.ignore_label=255. Otherwise number the classes from 0 without gaps, or set data.classes"
@@ -121,11 +138,10 @@ def _count_classes(splits: list[Stored], classes: int | None, one_hot_width: int
         classes = min(max(highest + 1, one_hot_width), MOST_INFERRED_CLASSES)
         reason = "if there are more classes, set data.classes"
     for labels, origin in splits:
-        outside = ((labels < 0) | (labels >= classes)) & _counted(labels, ignore_label)
-        if outside.any():
-            place = np.unravel_index(outside.argmax(), outside.shape)
+        if outside := _first(blocks(labels), lambda b: ((b < 0) | (b >= classes)) & _counted(b, ignore_label)):
+            index, label = outside
             raise DistampError(
-                f"{origin} has the label {labels[place]} at index {place[0]}, outside the class range 0 to "
+                f"{origin} has the label {label} at index {index}, outside the class range 0 to "
                 f"{classes - 1}; {reason}. A label that marks what has none belongs in task.ignore_label"
             )
     if classes < 2:
