@@ -10,9 +10,9 @@ import workloads
 POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
 
-def model_and_optimizer(trial):
+def model_and_optimizer(trial, build=None):
     keras.config.set_dtype_policy(POLICIES[trial.precision])
-    model = pkgutil.resolve_name(trial.workload.model)(trial.workload.shape, trial.workload.classes)
+    model = (build or pkgutil.resolve_name(trial.workload.model))(trial.workload.shape, trial.workload.classes)
     optimizer = keras.optimizers.AdamW(workloads.LEARNING_RATE, workloads.WEIGHT_DECAY)
     optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
     return model, optimizer

@@ -1,4 +1,7 @@
-"""A peer: PyTorch's DistributedDataParallel, with channels last, fused AdamW and gradients as bucket views."""
+"""A peer: PyTorch's DistributedDataParallel, with channels last, fused AdamW and gradients as bucket views.
+
+The option `compiled` adds torch.compile.
+"""
 
 import itertools
 import math
@@ -12,6 +15,7 @@ from torch import distributed
 from torch.nn import functional
 
 import torch_models
+import unseen_torch_models
 import workloads
 
 trial = workloads.Trial.from_command_line()
@@ -64,7 +68,8 @@ def batches():
             )
 
 
-model = getattr(torch_models, trial.name)(workload.classes).to(device, memory_format=torch.channels_last)
+models = unseen_torch_models if trial.name in workloads.UNSEEN else torch_models
+model = getattr(models, trial.name)(workload.classes).to(device, memory_format=torch.channels_last)
 model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
 groups = [
     {"params": [p for p in model.parameters() if (p.ndim > 1) == bool(decay)], "weight_decay": decay}
@@ -73,10 +78,15 @@ groups = [
 optimizer = torch.optim.AdamW(groups, workloads.LEARNING_RATE, fused=True)
 half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(trial.precision)
 scaler = torch.amp.GradScaler(device.type, enabled=trial.precision == "fp16")
-stream = batches()
+stream, taken = batches(), itertools.count()
+is_compiled = "compiled" in trial.options
+if is_compiled:
+    model = torch.compile(model)
 
 
 def step():
+    if is_compiled and next(taken) == workloads.WARM_UP_STEPS:
+        torch.compiler.set_stance("fail_on_recompile")  # no figure is better than one with compilation in it
     x, y = next(stream)
     with torch.autocast(device.type, half, enabled=half is not None):
         loss = functional.cross_entropy(model(x).flatten(0, -2), y.flatten())

@@ -1,4 +1,4 @@
-"""The five main workloads' models in PyTorch, layer for layer."""
+"""The tuned workloads' models in PyTorch, layer for layer."""
 
 import torch
 from torch import nn
@@ -88,3 +88,20 @@ class Gpt(nn.Module):
 
 
 gpt = Gpt
+
+
+def tiny(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(True), nn.Linear(64, classes))
+
+
+class Lstm(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(classes, 128), nn.Linear(256, classes)
+        self.recurrent = nn.LSTM(128, 256, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.recurrent(self.tokens(x))[0])
+
+
+lstm = Lstm

@@ -15,7 +15,7 @@ import numpy as np
 EXAMPLES = 4096
 LEARNING_RATE = 0.001
 WEIGHT_DECAY = 0.01
-WARM_UP_STEPS = 1  # as train.py leaves out of its own figure
+WARM_UP_STEPS = 3  # the first one compiles, and DDP rebuilds its buckets in the second
 
 
 class Workload(NamedTuple):
