@@ -133,7 +133,7 @@ def launch(case, contender, ranks, folder, steps, **settings):
         command = python(TRAIN, folder / "config.yaml", ranks=ranks)
     else:
         call = f"import gpu_path; gpu_path.tape(*{[case, contender, str(folder), steps]})"
-        command, settings = python("-c", call, ranks=ranks), {"HOROVOD_CYCLE_TIME": "0.25", **settings}
+        command, settings = python("-c", call, ranks=ranks), {"HOROVOD_CYCLE_TIME": "0.1", **settings}
     if "NULL_CUDA_LOG" in settings:  # each rank's programs go to a folder of its own
         dump = f'XLA_FLAGS="$XLA_FLAGS --xla_dump_to={folder}/xla$OMPI_COMM_WORLD_RANK" exec "$@"'
         command[3:3] = ["sh", "-c", dump, "sh"]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from distamp.cluster import native_log
 from distamp.cluster.failure import end_job_on_error
 from distamp.cluster.interruptions import Interruptions
 from distamp.cluster.job import Job, supervise
@@ -54,7 +55,7 @@ def execute(train: Callable[["Run"], None], command: Command) -> None:
 
 
 def _run(train: Callable[["Run"], None], job: Job, command: Command) -> None:
-    # These load TensorFlow, which a config error or a dry run should not have to wait for.
+    # These load TensorFlow, which a config error should not have to wait for.
     from distamp import hooks
     from distamp.run.run import Run
     from distamp.step.context import activated
@@ -62,6 +63,8 @@ def _run(train: Callable[["Run"], None], job: Job, command: Command) -> None:
     listeners = hooks.build_hooks(command.config.hooks)
     if job.cluster.rank == 0:
         listeners += [hooks.Results(), hooks.TensorBoard(), hooks.Console()]
+    else:
+        listeners.append(hooks.AveragesForResults())
     run = Run(job, command, listeners)
     with activated(run.context), contextlib.suppress(Stopped):
         run.train_with(train)
@@ -81,6 +84,12 @@ class _DryRun:
         pass
 
     def plan(self, examples: int) -> NoReturn:
-        lines = [line for data in DataSet.all_in_use() if len(data.train) == examples for line in describe_data(data)]
-        print(make_plan(self.config, ranks=self._ranks, examples=examples), *lines, sep="\n")
+        plan = make_plan(self.config, ranks=self._ranks, examples=examples)
+        in_use = [data for data in DataSet.all_in_use() if len(data.train) == examples]
+        print(plan, *(line for data in in_use for line in describe_data(data)), sep="\n", flush=True)
+        if in_use and "model" in self.config.model_fields_set:  # otherwise the fork makes a model of its own
+            native_log.import_tensorflow()
+            from distamp.run.memory_estimate import describe_memory
+
+            print(*describe_memory(self.config, in_use[0], plan), sep="\n")
         raise Stopped

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from distamp.cluster.devices import HOST, Hardware
 from distamp.errors import DistampError
-from distamp.internals.allreduce import named_sum
+from distamp.internals.allreduce import named_gather, named_sum
 
 
 def gather(value: Any) -> list[Any]:
@@ -48,6 +48,10 @@ class Cluster:
             return tensor
         return named_sum(tensor, name)
 
+    def allgather(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        """All ranks' rows in rank order, likewise. Each rank may have another number of them."""
+        return tensor if self.size == 1 else named_gather(tensor, name)
+
     def sum(self, values: npt.ArrayLike) -> npt.NDArray[np.float64]:
         """The sum over ranks, on the host and in float64."""
         with tf.device(HOST):
@@ -79,7 +83,7 @@ class Cluster:
     def broadcast(self, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         """Rank 0's array, of the shape and type of this one. It travels as bytes, so any type will do."""
         with tf.device(HOST):
-            received = hvd.broadcast(tf.constant(as_bytes(array)), root_rank=0).numpy()
+            received = hvd.broadcast(tf.constant(as_bytes(array)), root_rank=0)
         return np.asarray(received).view(array.dtype).reshape(array.shape)
 
 

@@ -24,7 +24,7 @@ _DEFAULTS = {
     # No "put": over TCP, its go-ahead waits behind the other rank's whole bucket, and the link runs one way at a time.
     "OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum",
     # How long a bucket may wait, in milliseconds, for Horovod to notice it. They are few, so none need gather.
-    "HOROVOD_CYCLE_TIME": "0.25",
+    "HOROVOD_CYCLE_TIME": "0.1",
 }
 
 

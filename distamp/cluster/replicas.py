@@ -8,6 +8,7 @@ import numpy as np
 
 from distamp.cluster.collectives import Cluster, as_bytes
 from distamp.errors import DistampError
+from distamp.internals.layers import view_of
 
 
 def require_same(cluster: Cluster, what: str, value: object, fix: str = "give all ranks the same") -> None:
@@ -24,7 +25,7 @@ def make_equal(cluster: Cluster, variables: Sequence[keras.Variable]) -> None:
         return
     require_same(cluster, "model or optimizer", [tuple(variable.shape) for variable in variables])
     for variable, _ in _differing(cluster, variables):
-        variable.assign(cluster.broadcast(np.asarray(variable.numpy())))
+        variable.assign(cluster.broadcast(view_of(variable)))
 
 
 def require_equal(cluster: Cluster, variables: Sequence[keras.Variable], step: int) -> None:
@@ -41,6 +42,6 @@ def _differing(cluster: Cluster, variables: Sequence[keras.Variable]) -> list[tu
     """Each variable that is not the same everywhere, with the first rank on which it departs from rank 0."""
     if cluster.size == 1 or not variables:
         return []
-    checksums = np.array(cluster.gather([zlib.crc32(as_bytes(np.asarray(v.numpy())).data) for v in variables]))
+    checksums = np.array(cluster.gather([zlib.crc32(as_bytes(view_of(v)).data) for v in variables]))
     departs = checksums != checksums[0]
     return [(variables[i], int(departs[:, i].argmax())) for i in np.flatnonzero(departs.any(axis=0)).tolist()]

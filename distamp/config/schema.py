@@ -263,6 +263,7 @@ class Train(Section):
     xla: bool | None = _key(None, "compile the step with XLA; by default on GPUs")
     eager: bool = _key(False, "compile nothing, for debugging")
     ema: BelowOne | None = _key(None, "the momentum of a moving average of the weights")
+    recompute: bool = _key(False, "work most activations out again in the backward pass, to save memory")
     sync_batch_norm: bool = _key(False, "normalise over all ranks' micro-batches")
     autotune: bool = _key(True, "let cuDNN and XLA time kernels to choose among them")
     deterministic: bool = _key(False, "use only ops that give the same bits each time")
@@ -284,6 +285,7 @@ class Optimizer(Named):
     scaling: Literal["auto", "linear", "sqrt", "none"] = _key("auto", "how the rate follows the global batch")
     clip_norm: Positive | None = _key(None, "limits the global norm of the averaged gradient")
     weight_decay: Number = _key(0.0, "of all but norms and biases")
+    shard: bool = _key(False, "each rank keeps and updates only its share of the optimizer's state")
 
 
 class Group(Section):

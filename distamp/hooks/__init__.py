@@ -8,12 +8,12 @@ from distamp.errors import DistampError
 from distamp.hooks.console import Console
 from distamp.hooks.gradient_range import GradientRange
 from distamp.hooks.profiler import Profiler
-from distamp.hooks.results import Results
+from distamp.hooks.results import AveragesForResults, Results
 from distamp.hooks.tensorboard import TensorBoard
 from distamp.hooks.trackers import Mlflow, Wandb
 from distamp.run.loop import EVENTS
 
-__all__ = ["Console", "Results", "TensorBoard", "build_hooks"]
+__all__ = ["AveragesForResults", "Console", "Results", "TensorBoard", "build_hooks"]
 
 BUILT_INS = {"gradient_range": GradientRange, "profiler": Profiler, "mlflow": Mlflow, "wandb": Wandb}
 

@@ -10,7 +10,7 @@ import keras
 from distamp import run_directory as files
 from distamp.config import yaml_dialect
 from distamp.errors import DistampError
-from distamp.internals.layers import all_layers, weights_file
+from distamp.internals.layers import all_layers, save_weights
 from distamp.run.evaluation import averaged_weights
 from distamp.run.run import Run
 
@@ -42,7 +42,7 @@ class Results:
                 path = run.directory / f"{name}{files.WEIGHTS}"
                 if not (had_finished and path.exists()):
                     with files.atomically(path) as scratch, _adapters_in_fp32(model):
-                        scratch.write_bytes(weights_file(model))
+                        save_weights(model, scratch)
         if not math.isfinite(record["eval"].get("loss", 0)):
             raise DistampError(
                 "the final evaluation's loss is NaN or inf; look for NaN in the test data, or lower the "
@@ -51,6 +51,14 @@ class Results:
         if not had_finished:  # last, so that its presence means a finished run
             summary = {**record, "precision": run.precision.mode}
             files.write_text(run.directory / files.SUMMARY, files.to_json(summary, 2))
+
+
+class AveragesForResults:
+    """On the other ranks, which hold part of a sharded optimizer's average."""
+
+    def on_end(self, run: Run, record: dict[str, Any]) -> None:
+        with averaged_weights([optimizer for optimizer in run.optimizers if optimizer.shards]):
+            pass
 
 
 @contextlib.contextmanager

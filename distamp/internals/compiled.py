@@ -28,10 +28,12 @@ class Compiled:
         function: Callable[..., Any],
         *,
         xla: bool,
+        rewrite: Callable[[Any], Any] | None = None,
         first_time: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self._exact = functools.partial(tf.function, function, jit_compile=xla, autograph=False)
         self._relaxed = self._exact(reduce_retracing=True)
+        self._rewrite = functools.cache(rewrite) if rewrite else None  # once for a trace that serves many shapes
         self._first_time = first_time
         self._traces: dict[tuple[Any, ...], Any] = {}
         self._have_run: set[tuple[Any, ...]] = set()
@@ -55,9 +57,10 @@ class Compiled:
             function = self._exact() if len(self._traces) < MOST_EXACT_TRACES else self._relaxed
             with self._first_time():
                 try:
-                    self._traces[signature] = function.get_concrete_function(*arguments)
+                    trace = function.get_concrete_function(*arguments)
                 except TraceAgain:
-                    self._traces[signature] = self._exact().get_concrete_function(*arguments)
+                    trace = self._exact().get_concrete_function(*arguments)
+                self._traces[signature] = self._rewrite(trace) if self._rewrite else trace
         return self._traces[signature]
 
 

@@ -1,11 +1,15 @@
 """What Keras keeps private about layers and their variables."""
 
+import contextlib
 import gc
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import h5py
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import set_keras_mask
 from keras.src.saving import saving_lib
@@ -17,6 +21,11 @@ Variable: TypeAlias = keras.Variable | tf.Variable
 
 def tf_variable(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def view_of(variable: Variable) -> np.ndarray:
+    """Its value, to be read and not kept. On the CPU that is no copy."""
+    return np.asarray(tf_variable(variable).read_value()._numpy())
 
 
 def name_of(variable: Variable) -> str:
@@ -121,10 +130,39 @@ def _count_reads(stock: Any) -> property:
 keras.Layer.losses = _count_reads(keras.Layer.losses)
 
 
-def weights_file(model: keras.Model) -> memoryview:
-    """The content of `model.save_weights`. HDF5 crashes the process when it meets a full disk itself."""
-    content = io.BytesIO()
-    store = saving_lib.H5IOStore(content, mode="w")
-    saving_lib._save_state(model, weights_store=store, assets_store=None, inner_path="", visited_saveables=set())
-    store.h5_file.close()
-    return content.getbuffer()
+def save_weights(model: keras.Model, path: Path) -> None:
+    """Writes what `model.save_weights` does, but raises OSError for a full disk."""
+    with _HidingErrors(path, "w+") as file:
+        try:
+            store = saving_lib.H5IOStore(io.BytesIO(), mode="w")  # it takes no other kind of file
+            store.h5_file = h5py.File(file, "w")
+            saving_lib._save_state(model, store, assets_store=None, inner_path="", visited_saveables=set())
+            store.h5_file.close()
+        finally:
+            if file.error:
+                raise file.error
+
+
+class _HidingErrors(io.FileIO):
+    """HDF5 crashes the process when a write fails, so it must not learn of that."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        with self._noting_errors():
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting_errors():
+            super().truncate(size)
+        return size or 0
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = error

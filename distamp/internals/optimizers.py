@@ -2,16 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from distamp.errors import DistampError
+from distamp.internals import graphs
 from distamp.internals.layers import Variable
 
 Slots = dict[int, list[keras.Variable]]  # by the id of the variable that they belong to
+_ELEMENTWISE = {
+    *("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adadelta", "Adagrad", "RMSprop", "Ftrl", "Lion", "ScheduleFreeAdamW")
+}
+_SEE_ALL = ("apply", "_backend_apply_gradients", "_backend_update_step", "_clip_gradients")
 
 
 def trained_by(optimizer: keras.Optimizer) -> list[Variable]:
@@ -107,23 +112,92 @@ def build_for(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> Slot
 
 def _build_parts(optimizer: keras.optimizers.MultiOptimizer, variables: Sequence[Variable]) -> Slots:
     """Its own `build` works only once, and would hide which slots its parts make."""
-    parts, owners = optimizer._inner_optimizers, vars(optimizer).setdefault("_var_to_optimizer_idx", {})
-    for variable in variables:
-        if (key := optimizer._var_key(variable)) not in owners:
-            part = optimizer._optimizer_map(variable)
-            wrappers = keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer
-            if not isinstance(part, keras.Optimizer) or isinstance(part, wrappers):
-                raise DistampError(f"a MultiOptimizer should map each variable to a plain optimizer, not {part!r:.80}")
-            if part not in parts:
-                parts.append(part)
-            owners[key] = parts.index(part)
+    owners = [part_for(optimizer, variable) for variable in variables]
     slots: Slots = {}
-    for index, part in enumerate(parts):
+    for part in optimizer._inner_optimizers:
         part.loss_scale_factor = None
-        if own := [variable for variable in variables if owners[optimizer._var_key(variable)] == index]:
+        if own := [variable for variable, owner in zip(variables, owners, strict=True) if owner is part]:
             slots |= build_for(part, own)
     keras.Optimizer.build(optimizer, list(variables))
     return slots
+
+
+def part_for(optimizer: keras.Optimizer, variable: Variable) -> keras.Optimizer:
+    """The one that updates this variable. A MultiOptimizer's map is asked only once."""
+    if not isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return optimizer
+    parts, owners = optimizer._inner_optimizers, vars(optimizer).setdefault("_var_to_optimizer_idx", {})
+    if (key := optimizer._var_key(variable)) not in owners:
+        part = optimizer._optimizer_map(variable)
+        wrappers = keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer
+        if not isinstance(part, keras.Optimizer) or isinstance(part, wrappers):
+            raise DistampError(f"a MultiOptimizer should map each variable to a plain optimizer, not {part!r:.80}")
+        if part not in parts:
+            parts.append(part)
+        owners[key] = parts.index(part)
+    return parts[owners[key]]
+
+
+def is_elementwise(optimizer: keras.Optimizer) -> bool:
+    """Whether it is known to update each element by itself. A subclass may not."""
+    return type(optimizer).__name__ in _ELEMENTWISE and _is_known(type(optimizer))
+
+
+def require_separable(optimizer: keras.Optimizer) -> None:
+    """`update_step` sees one variable. Code that sees them all may sum over them, as Prodigy does."""
+    for kind in type(optimizer).__mro__:
+        if not _is_known(kind) and (found := [name for name in _SEE_ALL if name in vars(kind)]):
+            raise DistampError(
+                f"optimizer.shard gives each rank some of the variables, but {kind.__name__}.{found[0]} may need all "
+                "of them; write the update in update_step, or turn optimizer.shard off"
+            )
+
+
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "distamp."))
+
+
+def can_stand_in_for(variable: Variable) -> bool:
+    is_plain = isinstance(variable, keras.Variable) and not variable.overwrite_with_gradient
+    return is_plain and len(variable.shape) > 0
+
+
+@contextlib.contextmanager
+def standing_in(variable: keras.Variable, value: tf.Tensor) -> Iterator[None]:
+    """Gives the variable another value and shape for a while. In a trace, that takes memory only while it runs."""
+    if value.shape.num_elements():
+        stand_in = tf.Variable(lambda: value, experimental_enable_variable_lifting=False)
+    else:
+        with graphs.outside_the_trace():  # and kept with the variable, since a trace does not keep it alive
+            stand_in = vars(variable).setdefault("_empty_stand_in", tf.Variable(tf.zeros(value.shape)))
+    stand_in._unique_id = variable.value._unique_id  # by which optimizers know it
+    own = variable._value, variable._shape
+    variable._value, variable._shape = stand_in, tuple(value.shape)
+    try:
+        yield
+    finally:
+        variable._value, variable._shape = own
+
+
+def clipped(
+    optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], variables: Sequence[Variable]
+) -> list[tf.Tensor]:
+    result = list(gradients)
+    for part in parts_of(optimizer):
+        own = [i for i, variable in enumerate(variables) if part_for(optimizer, variable) is part]
+        own = [i for i in own if not part._overwrite_variable_with_gradient(variables[i])]
+        for i, gradient in zip(own, part._clip_gradients([gradients[i] for i in own]) if own else [], strict=True):
+            result[i] = gradient
+    return result
+
+
+@contextlib.contextmanager
+def without_clipping(optimizer: keras.Optimizer) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for part in parts_of(optimizer):
+            vars(part)["_clip_gradients"] = list
+            stack.callback(vars(part).pop, "_clip_gradients")
+        yield
 
 
 class OwnDecay(keras.Optimizer):

@@ -2,20 +2,12 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-_BACKWARD = "gradient_tape/"
-_SHAPES = ("Shape", "ShapeN")
-# XLA fuses these into the kernels that use them. To hand their results on would store what one program never does.
-_CHEAP = {
-    *("Identity", "StopGradient", "Cast", "Reshape", "Squeeze", "ExpandDims", "BroadcastTo", "StridedSlice"),
-    *("AddV2", "BiasAdd", "Sub", "Mul", "RealDiv", "Neg", "Square", "SquaredDifference", "Pow", "Sqrt", "Rsqrt"),
-    *("Relu", "Relu6", "Tanh", "Sigmoid", "Erf", "Exp", "Maximum", "Minimum", "SelectV2"),
-}
-_SMALL_BYTES = 2**16
+from distamp.internals import graph_edits as edits
 
 
 def in_stages(function: Callable[..., list[tf.Tensor]], *arguments: Any) -> list[tf.Tensor]:
@@ -45,14 +37,14 @@ class _Plan:
 
     def __init__(self, graph: tf.Graph) -> None:
         self.results = [output.op.inputs[0] for output in graph.outputs]  # the outputs wait for all side effects
-        live = _ancestors([*(result.op for result in self.results), *graph.control_outputs])
-        self._ops = [op for op in graph.get_operations() if op in live and op.type != "Placeholder"]
-        self._repeated = _worth_repeating(self._ops)
+        live = edits.in_order([*(result.op for result in self.results), *graph.control_outputs])
+        self._ops = [op for op in live if op.type != "Placeholder"]
+        self._repeated = edits.worth_repeating(self._ops)
         # For each op, the position of the last op of the backward pass that it needs.
         self._needs: dict[tf.Operation, int] = {}
         for position, op in enumerate(self._ops):
-            inherited = max((self._needs.get(each, -1) for each in _before(op)), default=-1)
-            self._needs[op] = position if _BACKWARD in op.name else inherited
+            inherited = max((self._needs.get(each, -1) for each in edits.before(op)), default=-1)
+            self._needs[op] = position if edits.BACKWARD in op.name else inherited
         self.ends = sorted({self._needs.get(result.op, -1) for result in self.results} - {-1})
         while len(self.ends) > 1 and (bound := self._assign()):
             del self.ends[bound]
@@ -65,11 +57,11 @@ class _Plan:
         for position, op in reversed(list(enumerate(self._ops))):
             if op in stages:
                 stages[op] = earliest[op] if position <= self.ends[-1] else stages[op]
-                for each in _before(op):
+                for each in edits.before(op):
                     stages[each] = min(stages.get(each, stages[op]), stages[op])
         for op in self._ops:  # side effects run as soon as they can
             if op not in stages:
-                stages[op] = max([earliest[op], *(stages[each] for each in _before(op) if each in earliest)])
+                stages[op] = max([earliest[op], *(stages[each] for each in edits.before(op) if each in earliest)])
 
         self._members = [{op for op in self._ops if stages[op] == stage} for stage in range(len(self.ends))]
         self._handed_on: list[dict[str, tf.Tensor]] = [{} for _ in self.ends]
@@ -79,13 +71,13 @@ class _Plan:
         for stage, members in enumerate(self._members):
             pending = list(members)
             while pending:
-                for tensor in _inputs(pending.pop()):
+                for tensor in edits.values_used_by(pending.pop()):
                     if tensor.op in members or tensor.op not in earliest:
                         continue
                     if tensor.op in self._repeated:
                         members.add(tensor.op)
                         pending.append(tensor.op)
-                    elif _bytes(tensor) < math.inf:
+                    elif edits.bytes_of(tensor) < math.inf:
                         self._handed_on[stages[tensor.op]][tensor.name] = tensor
                     else:  # such as the list in which a recurrent layer keeps its states
                         return slice(stages[tensor.op], stage)
@@ -93,69 +85,13 @@ class _Plan:
 
     def copy(self, stage: int, values: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Puts a stage's ops into the current trace, and returns what it hands on, by name."""
-        graph, values = tf.compat.v1.get_default_graph(), dict(values)
+        values = dict(values)
         copies: dict[tf.Operation, tf.Operation] = {}
         for op in (op for op in self._ops if op in self._members[stage]):
-            if _is_known_shape(op):
+            if edits.is_known_shape(op):
                 values |= {o.name: tf.constant([*i.shape], o.dtype) for i, o in zip(op.inputs, op.outputs, strict=True)}
                 continue
-            attributes = {key: value for key, value in op.node_def.attr.items() if key != "_class"}
-            for function in (each for value in attributes.values() for each in (value.func, *value.list.func)):
-                if function.name:
-                    graph._add_function_recursive(op.graph._get_function(function.name))
-            inputs = [graph.capture(values[tensor.name]) for tensor in op.inputs]
             with tf.control_dependencies([copies[each] for each in op.control_inputs if each in copies]):
-                copies[op] = graph._create_op_internal(
-                    op.type, inputs, [output.dtype for output in op.outputs], name=op.name, attrs=attributes
-                )
-            for original, output in zip(op.outputs, copies[op].outputs, strict=True):
-                output.set_shape(original.shape)
-                values[original.name] = output
+                copies[op] = edits.copy(op, [values[tensor.name] for tensor in op.inputs])
+            values |= {old.name: new for old, new in zip(op.outputs, copies[op].outputs, strict=True)}
         return {name: values[name] for name in self._handed_on[stage]}
-
-
-def _worth_repeating(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    """The ops whose results a later stage works out again, from tensors that take hardly more memory."""
-    written = {t.op for op in ops if op.type != "ReadVariableOp" for t in op.inputs if t.dtype == tf.resource}
-    sources: dict[tf.Operation, dict[str, float]] = {}  # the bytes of each tensor that it would be worked out from
-    for op in ops:
-        needed: dict[str, float] = {}
-        for tensor in _inputs(op):
-            needed |= sources.get(tensor.op, {tensor.name: _bytes(tensor)})
-        if op.type == "ReadVariableOp":
-            if op.inputs[0].op not in written:
-                sources[op] = {op.name: _bytes(op.outputs[0])}
-        elif not needed and not op.op_def.is_stateful:  # XLA must see shapes and axes as constants
-            sources[op] = {}
-        elif op.type in _CHEAP and sum(needed.values()) <= 1.5 * _bytes(op.outputs[0]) + _SMALL_BYTES:
-            sources[op] = needed
-    return set(sources)
-
-
-def _bytes(tensor: tf.Tensor) -> float:
-    """Infinite for one that cannot pass from one program to another."""
-    is_plain = tensor.dtype not in (tf.variant, tf.resource, tf.string) and tensor.shape.is_fully_defined()
-    return tensor.shape.num_elements() * tensor.dtype.size if is_plain else math.inf
-
-
-def _is_known_shape(op: tf.Operation) -> bool:
-    return op.type in _SHAPES and all(tensor.shape.is_fully_defined() for tensor in op.inputs)
-
-
-def _inputs(op: tf.Operation) -> Sequence[tf.Tensor]:
-    """Those whose values it needs."""
-    return () if _is_known_shape(op) else op.inputs
-
-
-def _before(op: tf.Operation) -> Iterator[tf.Operation]:
-    yield from (tensor.op for tensor in op.inputs)
-    yield from op.control_inputs
-
-
-def _ancestors(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    found, pending = set(ops), list(ops)
-    while pending:
-        new = set(_before(pending.pop())) - found
-        found |= new
-        pending += new
-    return found

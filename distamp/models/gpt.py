@@ -8,10 +8,14 @@ from keras import layers, ops
 
 from distamp.errors import DistampError
 from distamp.internals.attention import attend_in_blocks, gains_from_blocks
-from distamp.internals.fused_layers import tanh_gelu
 from distamp.internals.graphs import is_under_xla
 
 _DEVIATION = 0.02
+
+
+@keras.saving.register_keras_serializable("distamp")
+def tanh_gelu(x: Any) -> Any:
+    return keras.ops.gelu(x, approximate=True)
 
 
 def gpt(

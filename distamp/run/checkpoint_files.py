@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 import zipfile
@@ -11,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.run import frozen_weights
+from distamp.run.deferred import Deferred, Stored
 from distamp.run.progress import Progress
 from distamp.run_directory import HAS_SAVED, METRICS, atomically, sync, writing
 
@@ -24,7 +25,7 @@ _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZip
 
 class Snapshot(NamedTuple):
     progress: Progress
-    arrays: dict[str, Array]
+    arrays: dict[str, Stored]
 
 
 class _Damaged(DistampError):
@@ -64,15 +65,22 @@ def _frozen_in(path: Path) -> list[str]:
 
 
 def read(path: Path) -> Snapshot:
+    """It checks all of the file, and keeps it open for the arrays. So they outlast the checkpoint's removal."""
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
-            if broken := archive.zip and archive.zip.testzip():
-                raise ValueError(f"{broken} fails its checksum")
-            arrays = dict(archive)
-        record = json.loads(arrays.pop("record").tobytes())
+        archive = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
+        assert archive.zip
+        if broken := archive.zip.testzip():
+            raise ValueError(f"{broken} fails its checksum")
+        record = json.loads(archive["record"].tobytes())
         version = record["format"]
+        arrays: dict[str, Stored] = {
+            key: Deferred(_shape_in(archive.zip, f"{key}.npy"), functools.partial(archive.get, key))
+            for key in archive
+            if key != "record"
+        }
         for key, digest in record.get("frozen", {}).items() if version <= FORMAT else ():
-            arrays[key] = frozen_weights.load(path.resolve().parent, digest)
+            load = functools.partial(frozen_weights.load, path.resolve().parent, digest)
+            arrays[key] = Deferred(load().shape, load)
     except _DAMAGE as error:
         raise _Damaged(f"{path} is damaged ({error})") from None
     if version > FORMAT:
@@ -82,9 +90,15 @@ def read(path: Path) -> Snapshot:
     return Snapshot(Progress(**record["progress"]), arrays)
 
 
-def _from_format_1(fields: dict[str, Any], arrays: dict[str, Array]) -> Snapshot:
+def _shape_in(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
+    with archive.open(name) as file:
+        np.lib.format.read_magic(file)
+        return np.lib.format.read_array_header_1_0(file)[0]
+
+
+def _from_format_1(fields: dict[str, Any], arrays: dict[str, Stored]) -> Snapshot:
     """It had one model and one optimizer, with no names, and logged the loss alone."""
-    applied = fields["step"] - int(arrays["skipped_steps"]) - fields.pop("applied_at_last_log")
+    applied = fields["step"] - int(np.asarray(arrays["skipped_steps"])) - fields.pop("applied_at_last_log")
     sums = {"loss": [fields.pop("loss_sum"), applied]}
     scores_step = None if "eval" in fields["due"] else fields["step"]
     progress = Progress(**fields, log_sums=sums, scores_step=scores_step, averages=None)

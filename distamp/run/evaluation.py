@@ -1,7 +1,6 @@
 """Evaluation whose result does not depend on the number of ranks."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from distamp.cluster.collectives import Cluster
 from distamp.config import Config
 from distamp.data.augment import to_model_input
 from distamp.internals.compiled import Compiled
+from distamp.internals.fusion import fused
 from distamp.internals.layers import tf_variable
 from distamp.run.keras_metrics import KerasMetrics
 from distamp.step.means import Weighted, aligned
@@ -23,12 +23,20 @@ from distamp.tasks.task import Task, times
 
 class Evaluation:
     def __init__(
-        self, cluster: Cluster, config: Config, model: Any, task: Task, batches: Iterable[Any], *, xla: bool
+        self,
+        cluster: Cluster,
+        config: Config,
+        model: Any,
+        task: Task,
+        batches: Iterable[Any],
+        *,
+        xla: bool,
+        fuses: bool,
     ) -> None:
         self._cluster, self._model, self._task, self._batches = cluster, model, task, batches
         self._normalize = config.data.augment.normalize
         self._metrics = KerasMetrics(cluster, config.eval.metrics, task) if config.eval.metrics else None
-        compiled = Compiled(self._sums, xla=xla, first_time=watchdog.patiently)
+        compiled = Compiled(self._sums, xla=xla, rewrite=fused if fuses else None, first_time=watchdog.patiently)
         self._sums_of: Callable[..., Any] = self._sums if config.train.eager else compiled
 
     def __call__(self, is_interrupted: Callable[[], bool]) -> dict[str, Any] | None:
@@ -82,9 +90,9 @@ def _sums_of_real(weighted: Weighted, is_real: tf.Tensor, *, is_table: bool) -> 
 @contextlib.contextmanager
 def averaged_weights(optimizers: Sequence[DistributedOptimizer]) -> Iterator[None]:
     """Puts the moving averages, if any are kept, in the place of their variables for a while."""
-    pairs = [(tf_variable(variable), average) for each in optimizers for variable, average in each.averages()]
     with contextlib.ExitStack() as stack:
-        for variable, average in pairs:
-            stack.callback(functools.partial(variable.assign, variable.read_value()))
-            variable.assign(average)
+        for optimizer in optimizers:
+            for variable, average in optimizer.averages():
+                stack.callback(variable.assign, tf_variable(variable).read_value())
+                variable.assign(optimizer.whole(average))
         yield

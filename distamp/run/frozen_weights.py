@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from distamp.data.source import Array
+from distamp.run.deferred import Stored
 from distamp.run.progress import Progress
 from distamp.run_directory import atomically
 
@@ -15,12 +16,12 @@ FOLDER = "frozen"
 _SMALLEST_BYTES = 2**16  # which leaves batch norm's statistics in the checkpoint
 
 
-def store(checkpoints: Path, progress: Progress, arrays: Mapping[str, Array]) -> dict[str, str]:
+def store(checkpoints: Path, progress: Progress, arrays: Mapping[str, Stored]) -> dict[str, str]:
     """Returns the digest of each one by its key. A stored file that has been damaged is written anew."""
     trained = {key for keys in progress.trained.values() for key in keys}
     digests = {}
-    for key, array in arrays.items():
-        if "/weights/" in key and key not in trained and array.nbytes >= _SMALLEST_BYTES:
+    for key, stored in arrays.items():
+        if "/weights/" in key and key not in trained and (array := np.asarray(stored)).nbytes >= _SMALLEST_BYTES:
             digests[key] = digest = _digest_of(array)
             with contextlib.suppress(OSError, EOFError, ValueError):
                 load(checkpoints, digest)

@@ -79,7 +79,7 @@ class Loop:
             for name, model in run.trained_models.items():
                 run.cluster.on_rank_0(lambda name=name, model=model: load_weights(model, origin, name))  # type: ignore[misc]
         self._storage.arrays.clear()
-        replicas.make_equal(run.cluster, list(self._state.variables.values()))
+        replicas.make_equal(run.cluster, self._state.replicated)
         progress.precision = str(run.precision)
         self._had_finished = run.is_over and not progress.due
         remaining = 2**40 if self._command.benchmark else max(self._plan.steps - run.step, 1)
@@ -139,10 +139,10 @@ class Loop:
 
         def restore() -> None:
             self._run.context.is_paused = False
-            self._state.restore(*snapshot)
+            rewind()
             self._was_due = ["eval"]
 
-        snapshot = self._state.capture(self._progress)
+        rewind = self._state.mark(self._progress)
         self._run.context.is_paused, self._end_update = True, restore
         with self._own_draws(self._plan.global_batch):
             yield batch

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from distamp.internals.graph_edits import BACKWARD, live_ops
 from distamp.internals.graphs import functions_of
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
 _MATRIX_OP = re.compile(r"(Batch)?MatMul|Einsum|Conv[23]D|DepthwiseConv|CudnnRNN(Backprop|V\d|$)")
-_BACKWARD = "gradient_tape/"
 
 
 class Work(NamedTuple):
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
     @property
     def is_forward(self) -> bool:
-        return _BACKWARD not in self.name
+        return BACKWARD not in self.name
 
 
 def matrix_work(graph: tf.Graph, rewritten: Sequence[tf.compat.v1.NodeDef] = ()) -> list[Work]:
@@ -35,7 +35,7 @@ def by_layer(works: Sequence[Work]) -> dict[str, list[Work]]:
     """A gradient's op has its layer's scope, and then further parts."""
     layers: dict[str, list[Work]] = {work.name.rpartition("/")[0]: [] for work in works if work.is_forward}
     for work in works:
-        scope = work.name.rpartition(_BACKWARD)[2]
+        scope = work.name.rpartition(BACKWARD)[2]
         while scope and scope not in layers:
             scope = scope.rpartition("/")[0]
         layers.setdefault(scope, []).append(work)
@@ -44,7 +44,7 @@ def by_layer(works: Sequence[Work]) -> dict[str, list[Work]]:
 
 def _walk(graph: tf.Graph, types: Mapping[str, tf.DType], repeats: int) -> Iterator[Work]:
     turns: dict[str, int] = {}  # by the tensor that limits a loop, which its gradient's loop shares
-    for op in _live_operations(graph):
+    for op in live_ops(graph):
         if _MATRIX_OP.match(op.type):
             measure = _convolution if "Conv" in op.type else _recurrence if "RNN" in op.type else _product
             multiplications, sizes = measure(op)
@@ -59,15 +59,6 @@ def _walk(graph: tf.Graph, types: Mapping[str, tf.DType], repeats: int) -> Itera
 
 def _body(op: tf.Operation) -> tf.Graph:
     return next(functions_of(op))[0]
-
-
-def _live_operations(graph: tf.Graph) -> list[tf.Operation]:
-    """TensorFlow drops those whose results nothing uses."""
-    live = {tensor.op for tensor in graph.outputs} | set(graph.control_outputs)
-    for op in reversed(graph.get_operations()):
-        if op in live:
-            live.update(op.control_inputs, (tensor.op for tensor in op.inputs))
-    return [op for op in graph.get_operations() if op in live]
 
 
 def _type_of(op: tf.Operation, types: Mapping[str, tf.DType]) -> tf.DType:

@@ -113,8 +113,10 @@ class Run:
         if key not in self._evaluations:
             data = DataSet.around(source)
             batches = self._feed(data).evaluation(source if source is data.train else None)
-            xla = any(step.xla for step in self.train_steps)
-            evaluation = Evaluation(self.cluster, self.config, model, as_task(task), batches, xla=xla)
+            xla, fuses = any(step.xla for step in self.train_steps), any(step.fuses for step in self.train_steps)
+            evaluation = Evaluation(
+                self.cluster, self.config, model, as_task(task), batches, xla=xla, fuses=fuses and not xla
+            )
             self._evaluations[key] = evaluation, (model, task, source)  # which keeps their ids from being used again
         return self._evaluate(self._evaluations[key][0])
 

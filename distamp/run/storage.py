@@ -11,9 +11,9 @@ from distamp.cluster.job import Job
 from distamp.config import Command, Config, yaml_dialect
 from distamp.config.durations import parse_duration
 from distamp.config.recipe import recipe_changes
-from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.run import checkpoint_files
+from distamp.run.deferred import Stored
 from distamp.run.progress import Progress
 from distamp.run.state import State
 from distamp.scaling import Plan
@@ -25,7 +25,7 @@ class Storage:
     def __init__(self, job: Job, run_dir: str | None, keep: int, command: Command | None = None) -> None:
         self._job, self._keep, self._command = job, keep, command
         self._config = command.config.as_values() if command else {}
-        self.arrays: dict[str, Array] = {}  # of the checkpoint that is resumed, on rank 0
+        self.arrays: dict[str, Stored] = {}  # of the checkpoint that is resumed, on rank 0
         replicas.require_same(job.cluster, "config", self._config)
         directory, progress = job.cluster.on_rank_0(lambda: self._open(run_dir))
         job.memory["directory"] = directory
@@ -70,9 +70,7 @@ class Storage:
         folder = self.directory / files.CHECKPOINTS
         watchdog.arrive()
         with watchdog.patiently():
-            self._job.cluster.on_rank_0(
-                lambda: checkpoint_files.write(folder, state.capture(self.progress), self._keep)
-            )
+            state.save(self.progress, lambda snapshot: checkpoint_files.write(folder, snapshot, self._keep))
 
     def _open(self, run_dir: str | None) -> tuple[str, dict[str, Any]]:
         command, memory = self._command, self._job.memory

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from distamp.config.schema import InitFrom
-from distamp.data.source import Array
 from distamp.errors import DistampError
 from distamp.internals.heads import head_of
 from distamp.internals.layers import Variable, name_of
 from distamp.run import checkpoint_files
 from distamp.run.checkpoint_files import Snapshot
+from distamp.run.deferred import Stored
 from distamp.run_directory import CHECKPOINTS, SUMMARY, WEIGHTS
 
 
@@ -62,7 +63,7 @@ def load_from(
     variables = {f"{name}/weights/{index}": variable for index, variable in enumerate(model.weights)}
     averages = progress.averages
     if averages is None:  # in format 1, they follow the optimizer's count, in the order of the trained weights
-        has_average = progress.config["train"]["ema"] and arrays["optimizer/slots/0"]
+        has_average = progress.config["train"]["ema"] and np.asarray(arrays["optimizer/slots/0"])
         trained = [key for key, variable in variables.items() if variable.trainable and has_average]
         averages = {key: f"optimizer/slots/{index}" for index, key in enumerate(trained, 1)}
     own = [key for key in arrays if key.startswith(f"{name}/weights/")]
@@ -74,13 +75,18 @@ def load_from(
     assign_all(variables, stored | {key: v.numpy() for key, v in variables.items() if id(v) in new})
 
 
-def assign_all(variables: Mapping[str, Variable], arrays: Mapping[str, Array]) -> None:
+def assign_all(
+    variables: Mapping[str, Variable], arrays: Mapping[str, Stored], sharded: Mapping[str, tuple[int, ...]] = {}
+) -> None:
+    """Those that are `sharded` are only checked, against these shapes."""
     for key in [*variables, *arrays]:
         needed, stored = (tuple(each[key].shape) if key in each else "absent" for each in (variables, arrays))
+        needed = sharded.get(key, needed)
         if needed != stored:
             name = f"{key} ({name_of(variables[key])})" if key in variables else key
             raise DistampError(
                 f"the model or optimizer has changed: {name} is {needed}, and {stored} in the checkpoint"
             )
     for key, variable in variables.items():
-        variable.assign(arrays[key])
+        if key not in sharded:
+            variable.assign(np.asarray(arrays[key]))

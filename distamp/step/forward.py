@@ -16,6 +16,7 @@ from distamp.errors import DistampError
 from distamp.internals import graphs
 from distamp.internals.compiled import Compiled, TraceAgain
 from distamp.internals.fused_layers import fused_layers
+from distamp.internals.fusion import fused
 from distamp.internals.layers import all_layers, name_of, tf_variable, variables_of
 from distamp.internals.randomness import Stream
 from distamp.internals.synchronized_norm import synchronized, synchronized_among
@@ -67,13 +68,17 @@ class Forward:
         layers = all_layers(things)
         if xla is None:
             # XLA has no deterministic form of some gradients, such as that of max pooling.
-            is_barred = is_rewritten() or graphs.is_op_determinism_enabled()
+            is_barred = is_rewritten("fp16") or graphs.is_op_determinism_enabled()
             xla = cluster.on_gpu and not is_barred and all(layer.supports_jit for layer in layers)
         if xla and position and self._synchronized(layers):
             xla = False
             if cluster.rank == 0:
                 print("note: XLA is off, since it cannot compile the allreduce in synchronised batch norm", flush=True)
         self.xla, self.eager = xla and not eager, eager
+        # An eager step is for reading the layers' own code.
+        self._is_plain = eager or os.environ.get("DISTAMP_FUSE_LAYERS") == "0"
+        # TensorFlow's rewrite to half precision cannot see into what XLA compiles.
+        self.fuses = not (self._is_plain or self.xla or cluster.on_gpu or is_rewritten("fp16") or is_rewritten("bf16"))
         self._states: dict[Any, ForwardState] = {}
         self._eager_flow: list[Dataflow | None] = []
         # Sums of each divisor and of the examples over the global batch. The last row stays 1.
@@ -83,7 +88,9 @@ class Forward:
         self._count = self.compile(self._divisors_of, xla=False)
 
     def compile(self, function: Callable[..., Any], *, xla: bool) -> Any:
-        return function if self.eager else Compiled(function, xla=xla, first_time=watchdog.patiently)
+        if self.eager:
+            return function
+        return Compiled(function, xla=xla, rewrite=fused if self.fuses else None, first_time=watchdog.patiently)
 
     def count(self, micro_batches: Sequence[tuple[Any, tf.Tensor]]) -> None:
         """Call it before each update, once the function has been traced, with each micro-batch and its number."""
@@ -142,8 +149,7 @@ class Forward:
                 first = position() * self._accumulate  # read now, since the function may make the update itself
                 stack.enter_context(Stream(self._key, lambda: first + number))
                 stack.enter_context(synchronized(self._synchronized(layers), self._cluster.allreduce, self._name))
-            # An eager step is for reading the layers' own code.
-            if position and not (self.eager or os.environ.get("DISTAMP_FUSE_LAYERS") == "0"):
+            if position and not self._is_plain:
                 stack.enter_context(fused_layers(layers, on_gpu=self._cluster.on_gpu, xla=self.xla))
             batches.current.batch = batch if isinstance(batch, batches.Batch) else None
             means.active.factor, traps.active.graph, traps.active.faults = factor, graphs.current_graph(), {}

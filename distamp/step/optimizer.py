@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from distamp.cluster import replicas
 from distamp.cluster.launch import init
-from distamp.cluster.launcher import launched_as
+from distamp.cluster.launcher import is_elastic, launched_as
 from distamp.errors import DistampError
 from distamp.internals import graphs
 from distamp.internals import optimizers as stock
@@ -26,6 +26,7 @@ from distamp.step.logs import HOLDS_NAN
 from distamp.step.loss_scale import LossScale, counter
 from distamp.step.own_loop import OwnLoop
 from distamp.step.schedules import Schedule
+from distamp.step.shards import Shards
 from distamp.step.update import Update
 
 MOST_FUTILE_SKIPS = 20
@@ -39,6 +40,7 @@ class _Unsaved:
     slots: stock.Slots = dataclasses.field(default_factory=dict)
     statistics: AveragedStatistics = dataclasses.field(default_factory=AveragedStatistics)
     kept_gradients: list[tuple[Variable, tf.Variable]] = dataclasses.field(default_factory=list)
+    shards: Shards | None = None
     checks: list[weakref.WeakMethod[Callable[[], None]]] = dataclasses.field(default_factory=list)
 
 
@@ -90,6 +92,13 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         self._scale = LossScale()
         self.loss_scale_variables = self._scale.variables  # as an attribute, tf.train.Checkpoint finds them
         self._unsaved = _Unsaved()
+        if (config := context.active.config) and config.optimizer.shard:
+            if is_elastic():
+                raise DistampError(
+                    "optimizer.shard: an elastic job would lose a worker's shard with the worker; turn it off, or "
+                    "launch a fixed number of ranks, which can resume this run on any other number"
+                )
+            self._unsaved.shards = Shards(init(), inner_optimizer) if init().size > 1 else None
         self._loss_is_scaled = False
         self.builds_alone = False  # whether `build` leaves the other ranks out, as when one rank loads a file
 
@@ -136,6 +145,17 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
         return self._unsaved.statistics
 
     @property
+    def shards(self) -> Shards | None:
+        return self._unsaved.shards
+
+    def is_sharded(self, variable: Variable) -> bool:
+        return self.shards is not None and id(variable) in self.shards.places
+
+    def whole(self, variable: keras.Variable) -> tf.Tensor:
+        """The value of one of its variables. If that is sharded, all ranks must ask."""
+        return self.shards.gather(variable) if self.shards and self.is_sharded(variable) else variable.value
+
+    @property
     def kept_gradients(self) -> list[tuple[Variable, tf.Variable]]:
         return self._unsaved.kept_gradients
 
@@ -147,7 +167,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def finalize_variable_values(self, var_list: Any) -> None:
         for variable, average in self.averages():
-            variable.assign(average)
+            variable.assign(self.whole(average))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         for variable, value in zip(self.variables, weights, strict=True):
@@ -181,7 +201,7 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
                 self._make_equal(models)
 
     def add_variables(self, variables: Sequence[Variable], models: Sequence[Any]) -> None:
-        """Makes slots for those that have none yet, on this rank alone."""
+        """Makes slots for those that have none yet, on this rank alone unless it is sharded."""
         for variable in variables:
             if tf.as_dtype(variable.dtype) != tf.float32:
                 raise DistampError(
@@ -199,7 +219,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
             )
         new = [variable for variable in variables if stock.index_in(inner, variable) is None]
         if new or not self.built:
-            self._unsaved.slots = stock.build_for(inner, [*stock.trained_by(inner), *new])
+            trained = [*stock.trained_by(inner), *new]
+            self._unsaved.slots = self.shards.build_for(trained) if self.shards else stock.build_for(inner, trained)
             keras.Optimizer.build(self, stock.trained_by(inner))
             self._adopt(stock.parts_of(inner))
         if averaging := [part for part in stock.parts_of(inner) if part.use_ema]:
@@ -301,7 +322,8 @@ class DistributedOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def _make_equal(self, models: Sequence[Any]) -> None:
         cluster, weights = init(), [weight for model in models for weight in variables_of(model)]
-        replicas.make_equal(cluster, unique([*stock.trained_by(self), *weights, *self.variables]))
+        state = [variable for variable in self.variables if not self.is_sharded(variable)]
+        replicas.make_equal(cluster, unique([*stock.trained_by(self), *weights, *state]))
         set_rank_of_draws(cluster.rank)
 
     def _settle_precision(self, computes_in_fp16: bool) -> None:

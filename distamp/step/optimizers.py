@@ -151,7 +151,7 @@ def build_optimizer(config: schema.Optimizer, plan: Plan) -> keras.Optimizer:
     """With the plan's learning rate, and in a run with the `schedule` and the `train.ema` of its config."""
     run = context.active.config
     schedule = build_schedule(run.schedule if run else schema.Cosine(name="cosine"), plan)
-    options = config.options("lr", "scaling", "clip_norm", "weight_decay")
+    options = config.options("lr", "scaling", "clip_norm", "weight_decay", "shard")
     # Only what is asked for, so that the user's own class need not take the rest.
     if config.weight_decay or _decays_unasked(BUILT_INS.get(config.name) or resolve("optimizer", config.name)):
         options["weight_decay"] = config.weight_decay

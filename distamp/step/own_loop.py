@@ -82,7 +82,8 @@ class OwnLoop:
     def _finish(self, gradients: Gradients) -> None:
         assert self._state
         buckets = self._update.exchange(self._update.send(gradients, self._state))
-        self._update.receive(buckets, self._state, self._missing, branchless=self._cluster.on_gpu)
+        with self._update.on_own_shard():
+            self._update.receive(buckets, self._state, self._missing, branchless=self._cluster.on_gpu)
 
     def _find_state(self) -> ForwardState:
         """The forward pass may have run in another graph or in none, so the models are also traced by themselves."""

@@ -73,9 +73,9 @@ def policy_is_fp16() -> bool:
     return bool(keras.config.dtype_policy().compute_dtype == "float16")
 
 
-def is_rewritten() -> bool:
-    """Whether TensorFlow's graph optimizer makes the step fp16, which XLA would bypass."""
-    return bool(tf.config.optimizer.get_experimental_options().get(_REWRITES["fp16"]))
+def is_rewritten(mode: str) -> bool:
+    """Whether TensorFlow's graph optimizer converts the step to this mode, which XLA would bypass."""
+    return bool(tf.config.optimizer.get_experimental_options().get(_REWRITES[mode]))
 
 
 def _resolve(mode: str) -> str:

@@ -26,6 +26,7 @@ from distamp.internals.layers import (
     variables_of,
 )
 from distamp.internals.randomness import global_seed
+from distamp.internals.recompute import recompute
 from distamp.internals.stages import in_stages
 from distamp.step import context, means
 from distamp.step.forward import Forward, size_of
@@ -63,6 +64,7 @@ class TrainStep:
     # `_prepare` sets these, and again when a layer has been frozen or unfrozen.
     xla: bool
     eager: bool
+    fuses: bool
     _forward: Forward
     _update_from_batch: Any
     _add_batch: Any
@@ -99,6 +101,7 @@ class TrainStep:
         if config and not self._context.plan:
             raise DistampError("a step follows the run's plan; call run.plan(examples=...) before you make one")
         self._splits = config is not None
+        self._recomputes = bool(config and config.train.recompute)
         self.accumulate = self._context.plan.accumulate if config and self._context.plan else optimizer.accumulate
         self._how: dict[str, Any] = {
             "xla": config.train.xla if config and xla is None else xla,
@@ -249,10 +252,11 @@ class TrainStep:
             accumulate=self.accumulate,
             **self._how,
         )
-        self.xla, self.eager, self._is_new = forward.xla, forward.eager, True
+        self.xla, self.eager, self.fuses, self._is_new = forward.xla, forward.eager, forward.fuses, True
         self._layouts: list[Layout] = []
         self._missing: frozenset[int] = frozenset()
-        self._receiver = functools.cache(self._make_receiver)
+        # Batches of all shapes share it, unless it updates pieces, which belong to one trace.
+        self._receiver = self._make_receiver if self.optimizer.shards else functools.cache(self._make_receiver)
         self._update_from_batch = forward.compile(lambda batch: self._finish(self._send_batch, batch), xla=False)
         self._add_batch = forward.compile(lambda *each: self._update.accumulate(self._backward(*each)), xla=self.xla)
         self._update_from_sums = functools.cache(
@@ -287,6 +291,8 @@ class TrainStep:
         gradients = tape.gradient(scaled_loss, variables)
         if all(gradient is None for gradient in gradients):
             raise DistampError("no variable has a gradient; the loss must depend on the model's output")
+        if self._recomputes and not self.eager:
+            recompute(scaled_loss, tf.nest.flatten([g for g in gradients if g is not None], expand_composites=True))
 
         tallies += [tf.cast(fault, tf.float32) for fault in faults.values()]
         extras = [tf.cast(tf.stack(tallies), tf.float64)] if tallies else []
@@ -312,19 +318,17 @@ class TrainStep:
 
     def _make_receiver(self, state: ForwardState, missing: frozenset[int]) -> Callable[..., tf.Tensor]:
         branchless = self.xla or self._cluster.on_gpu
-        return self._part(lambda buckets: self._update.receive(buckets, state, missing, branchless=branchless))
-
-    def _part(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        # Without XLA the parts form one graph, where a bucket leaves while the backward pass goes on.
-        return tf.function(function, jit_compile=True, autograph=False) if self.xla else function
+        xla = self.xla or (self.fuses and self._update.gains_from_xla)
+        return _part(lambda buckets: self._update.receive(buckets, state, missing, branchless=branchless), xla=xla)
 
     def _finish(self, send: Callable[..., list[tf.Tensor]], *batch: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
         """XLA cannot compile a collective, so the exchange runs beside and between the compiled parts."""
         flags = [self._flags.count(alone=not self._exchanges)] if self._flags else []
-        buckets = in_stages(send, *batch) if self.xla and self._cluster.size > 1 else self._part(send)(*batch)
+        buckets = in_stages(send, *batch) if self.xla and self._cluster.size > 1 else _part(send, xla=self.xla)(*batch)
         layout, state, missing = self._sent
-        reduced = self._update.exchange(buckets) if self._exchanges else buckets
-        with tf.control_dependencies([*flags, *reduced]):  # if a rank is lost, none of the update is made
+        reduced = self._update.exchange(buckets, alone=not self._exchanges)
+        # If a rank is lost, none of the update is made.
+        with tf.control_dependencies([*flags, *reduced]), self._update.on_own_shard(alone=not self._exchanges):
             summary = self._receiver(state, missing)(reduced)
         if layout not in self._layouts:
             self._layouts.append(layout)
@@ -333,6 +337,11 @@ class TrainStep:
             microseconds = tf.saturate_cast(_seconds_between(buckets, reduced) * 1e6, tf.int32) if is_timed else 0
             host = tf.concat([[self._layouts.index(layout), microseconds], *flags], axis=0)  # int32, as the flags are
         return summary, host, self._report()
+
+
+def _part(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+    # Without XLA the parts form one graph, where a bucket leaves while the backward pass goes on.
+    return tf.function(function, jit_compile=True, autograph=False) if xla else function
 
 
 def _as_tensor(value: Any) -> Any:

@@ -58,4 +58,5 @@ def test_ranks_that_take_different_steps_under_fit(ending, message):
 def test_a_dry_run_needs_no_cluster(tmp_path):
     output = succeed(python("-X", "importtime", TRAIN, "--dry-run", "seed=1", "--ranks", 512), cwd=tmp_path)
     assert "16384 = 32 per rank x 512 ranks" in output and "warm-up is too short" in output
-    assert "tensorflow" not in output and not list(tmp_path.iterdir())
+    assert "421,930 parameters" in output and "1.7 MB of gradients, 1.7 MB of optimizer state" in output
+    assert "horovod.tensorflow" not in output and "E0000" not in output and not list(tmp_path.iterdir())

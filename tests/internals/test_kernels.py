@@ -12,7 +12,6 @@ from keras import layers
 from distamp.internals.fused_layers import fused_layers
 from distamp.internals.kernels import use_fused_kernel
 from distamp.models import BUILT_INS
-from distamp.models.gpt import tanh_gelu
 from distamp.step import optimizers
 
 RANDOM = np.random.RandomState(0)
@@ -31,28 +30,6 @@ def norm(**options):
         (norm(trainable=False), 0),
         (norm(dtype="mixed_float16"), 1e-2),
         (norm(dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.Dense, 5, "gelu", bias_initializer="ones"), 1e-5),
-        (partial(layers.Dense, 5, "relu", use_bias=False, lora_rank=2), 1e-5),
-        (partial(layers.Dense, 5, "softmax", dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.EinsumDense, "abcd,def->abcef", (3, 3, 2, 5), bias_axes="ef", bias_initializer="ones"), 1e-5),
-        (partial(layers.EinsumDense, "abcd,cde->abe", (3, 5), "relu", "e", dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.EinsumDense, "abcd,def->abcef", (3, 3, 2, 5), bias_axes="f"), 0),
-        (partial(layers.EinsumDense, "abcd,cde->abce", (3, 3, 5)), 0),
-        (partial(layers.EinsumDense, "abcd,bcd->ab", (3,)), 0),
-        (partial(layers.Conv2D, 5, 1, activation="silu", bias_initializer="ones"), 1e-5),
-        (partial(layers.Conv2D, 5, 1, use_bias=False, dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.Conv2D, 5, 1, strides=2), 0),
-        (partial(layers.Conv2D, 5, (1, 3)), 0),
-        (partial(layers.DepthwiseConv2D, 3, 2, "same", bias_initializer="ones", dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.DepthwiseConv2D, 5, 1, "same", 2, activation="relu", dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.DepthwiseConv2D, 3, dtype="mixed_bfloat16"), 0),
-        (partial(layers.DepthwiseConv2D, 3, 2), 0),
-        (partial(layers.Activation, tanh_gelu), 1e-5),
-        (partial(layers.Activation, "gelu", dtype="mixed_bfloat16"), 5e-2),
-        (partial(layers.LayerNormalization, gamma_initializer="random_normal"), 1e-5),
-        (partial(layers.LayerNormalization, axis=[1, 3], epsilon=0.5), 1e-5),
-        (partial(layers.LayerNormalization, dtype="mixed_float16"), 1e-2),
-        (partial(layers.LayerNormalization, center=False), 0),
     ],
 )
 def test_a_fused_layer_equals_the_stock_one(make, tolerance):
@@ -66,7 +43,7 @@ def test_a_fused_layer_equals_the_stock_one(make, tolerance):
 
         @tf.function
         def step(x):
-            with tf.GradientTape() as tape, fused_layers([layer] * fuse):
+            with tf.GradientTape() as tape, fused_layers([layer] * fuse, on_gpu=True):
                 tape.watch(x)
                 y = tf.cast(layer(x, training=True), tf.float32)
             return [y, *tape.gradient(y, [x, *layer.trainable_weights], upstream)]
@@ -82,22 +59,13 @@ def test_a_fused_layer_equals_the_stock_one(make, tolerance):
 
 
 @pytest.mark.parametrize("along", ["inputs", "weights"])
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(layers.Dense, 3, "gelu"),
-        partial(layers.Conv2D, 3, 1, activation="silu"),
-        layers.LayerNormalization,
-        norm(),
-    ],
-)
-def test_a_fused_layer_has_the_forward_mode_derivative_of_the_stock_one(make, along):
-    x, layer = tf.constant(RANDOM.randn(2, 3, 3, 4), tf.float32), make()
+def test_a_fused_layer_has_the_forward_mode_derivative_of_the_stock_one(along):
+    x, layer = tf.constant(RANDOM.randn(2, 3, 3, 4), tf.float32), norm()()
     layer(x)
 
     def derivative(x, fused):
         primal = x if along == "inputs" else layer.trainable_weights[0].value
-        with fused_layers(fused), tf.autodiff.ForwardAccumulator(primal, tf.sin(3 * primal)) as forward:
+        with fused_layers(fused, on_gpu=True), tf.autodiff.ForwardAccumulator(primal, tf.sin(3 * primal)) as forward:
             y = layer(x, training=True)
         return forward.jvp(y)
 
@@ -106,18 +74,15 @@ def test_a_fused_layer_has_the_forward_mode_derivative_of_the_stock_one(make, al
     assert np.abs(expected).max() > 0.01
 
 
-@pytest.mark.parametrize(
-    "make", [norm(), layers.LayerNormalization, partial(layers.Dense, 3), partial(layers.Conv2D, 3, 1)]
-)
 @pytest.mark.parametrize("dtype", [tf.uint8, tf.int32, tf.float64])
-def test_a_fused_layer_takes_the_types_that_the_stock_one_takes(make, dtype):
-    x, layer = tf.cast(RANDOM.randint(256, size=(2, 3, 3, 4)), dtype), make()
+def test_a_fused_layer_takes_the_types_that_the_stock_one_takes(dtype):
+    x, layer = tf.cast(RANDOM.randint(256, size=(2, 3, 3, 4)), dtype), norm()()
     try:
         expected = layer(x, training=True)
     except (TypeError, ValueError, tf.errors.InvalidArgumentError):
         expected = None
     with (
-        fused_layers([layer]),
+        fused_layers([layer], on_gpu=True),
         contextlib.nullcontext()
         if expected is not None
         else pytest.raises((TypeError, ValueError, tf.errors.InvalidArgumentError)),

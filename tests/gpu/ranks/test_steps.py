@@ -24,7 +24,7 @@ def steps():
 
 
 @pytest.fixture
-def run(train, steps):
+def run(train):
     def run(*overrides, **sections):
         recipe = {
             "data": IMAGES | {"size": 8},
@@ -34,8 +34,9 @@ def run(train, steps):
             "train": {"duration": f"{STEPS} steps"},
             "hooks": [{"name": "cuda_log:Marks"}],
         }
+        start = cuda_log.own_log().stat().st_size
         train(*overrides, **recipe | sections)
-        return require_no_waits(steps())
+        return require_no_waits(cuda_log.steps_in(cuda_log.own_log().read_text()[start:]))
 
     return run
 
@@ -62,6 +63,8 @@ def require_overlap(steps):
         "train.xla=false",
         "train.xla=false batch.per_rank=2",
         "train.sync_batch_norm=true",
+        "optimizer.shard=true optimizer.name=adamw optimizer.clip_norm=1 train.ema=0.9",
+        "optimizer.shard=true train.xla=false",
         "train.ema=0.9 optimizer.name=lamb optimizer.clip_norm=1 task.ignore_label=9 data.augment=[flip,crop,mixup]",
     ],
 )
@@ -82,6 +85,35 @@ def test_gpt_overlaps(run, shared_path):
     (shared_path / "text.txt").write_text("to be or not " * 8000)
     data = {"name": "text", "path": str(shared_path / "text.txt"), "context": 1024}
     require_overlap(run(model={"name": "gpt", "depth": 3}, data=data, task={"name": "language_model"}))
+
+
+def test_recomputing_halves_the_memory_of_a_deep_model_and_still_overlaps(run, shared_path):
+    (shared_path / "text.txt").write_text("to be or not " * 8000)
+    data = {"name": "text", "path": str(shared_path / "text.txt"), "context": 512}
+    model, peaks = {"name": "gpt", "depth": 8, "width": 512, "heads": 8}, []
+    for on in (False, True):
+        gc.collect()
+        tf.config.experimental.reset_memory_stats("GPU:0")
+        before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+        options = f"train.recompute={on}", "batch={per_rank: 32, global: 64, reference: 64}", "task.name=language_model"
+        require_overlap(run(*options, name=f"run{on}", model=model, data=data))
+        peaks.append(tf.config.experimental.get_memory_info("GPU:0")["peak"] - before)
+    assert peaks[1] < peaks[0] / 2
+
+
+def test_an_embedding_leaves_as_rows(steps):
+    ids = keras.Input((4,), dtype="int64")
+    model = keras.Model(ids, keras.layers.Dense(2)(keras.layers.Embedding(2**20, 16)(ids)))
+    optimizer = distamp.DistributedOptimizer(keras.optimizers.Adam())
+    step, tokens = (
+        distamp.TrainStep(model, optimizer, lambda x: tf.reduce_mean(model(x) ** 2)),
+        tf.ones((8, 4), tf.int64),
+    )
+    for _ in range(STEPS):
+        cuda_log.mark()
+        step(tokens)
+    cuda_log.mark()
+    assert all(sum(bucket.size for bucket in each.buckets) < 2**13 for each in require_no_waits(steps()))
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
