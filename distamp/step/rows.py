@@ -45,12 +45,15 @@ def as_rows(gradient: Gradient, variable: Variable) -> tuple[tf.Tensor, tf.Tenso
     return tf.range(variable.shape[0], dtype=tf.int64), gradient
 
 
-def sum_rows(cluster: Cluster, numbers: tf.Tensor, values: tf.Tensor, name: str) -> tuple[tf.Tensor, tf.Tensor]:
-    """All ranks' row numbers in order, with each row's sum at the first place of its number and zeros at the others.
+def sum_rows(
+    cluster: Cluster, numbers: tf.Tensor, values: tf.Tensor, count: int, name: str
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """All ranks' row numbers, with each row's sum at the first place of its number and zeros at the others.
 
     A GPU adds repeated rows in no fixed order. With zeros that cannot matter, so the replicas keep the same bits.
     """
-    everyone = tf.sort(cluster.allgather(numbers, f"{name}_numbers"))
-    places = tf.searchsorted(everyone, numbers, out_type=tf.int64)
-    own = tf.math.unsorted_segment_sum(tf.cast(values, tf.float32), places, tf.size(everyone))
+    everyone = cluster.allgather(numbers, f"{name}_numbers")
+    places = tf.cumsum(tf.ones_like(everyone, tf.float64), exclusive=True)  # a GPU lacks these kernels for integers
+    first_places = tf.gather(tf.math.unsorted_segment_min(places, everyone, count), numbers)
+    own = tf.math.unsorted_segment_sum(values, tf.cast(first_places, tf.int64), tf.size(everyone))
     return everyone, cluster.allreduce(own, f"{name}_values")

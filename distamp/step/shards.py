@@ -72,10 +72,8 @@ class Shards:
                     stack.enter_context(stock.standing_in(variable, self._own_part(variable, variable.value)))
             yield
 
-    def own_gradients(
-        self, gradients: Sequence[tf.Tensor], variables: Sequence[Variable]
-    ) -> tuple[list[tf.Tensor], list[Variable]]:
-        """Clips the whole gradients, since a norm needs all of them, and then takes this rank's pieces."""
+    def apply(self, gradients: Sequence[tf.Tensor], variables: Sequence[Variable]) -> None:
+        """Clips the whole gradients, since a norm needs all of them, and then updates the pieces that stand in."""
         own_gradients, own_variables, parts = [], [], set()
         for gradient, variable in zip(stock.clipped(self._optimizer, gradients, variables), variables, strict=True):
             part = stock.part_for(self._optimizer, variable)
@@ -84,7 +82,8 @@ class Shards:
                 own_gradients.append(gradient if self._holds_whole(variable) else self._own_part(variable, gradient))
                 own_variables.append(variable)
                 parts.add(id(part))
-        return own_gradients, own_variables
+        with stock.without_clipping(self._optimizer):
+            self._optimizer.apply(own_gradients, own_variables)
 
     def pack(self, variables: Sequence[Variable]) -> tf.Tensor:
         """This rank's new weights. Call it while the pieces stand in."""

@@ -13,7 +13,7 @@ from distamp.cluster.collectives import Cluster
 from distamp.errors import DistampError
 from distamp.internals import graphs
 from distamp.internals.layers import Variable, tf_variable
-from distamp.internals.optimizers import is_elementwise, parts_of, rate_setting, without_clipping
+from distamp.internals.optimizers import is_elementwise, parts_of, rate_setting
 from distamp.step import rows
 from distamp.step.buckets import Buckets
 from distamp.step.forward_state import ForwardState
@@ -117,9 +117,11 @@ class Update:
         for position, index in enumerate(self._tables):
             numbers, values = sent[2 * position : 2 * position + 2]
             numbers += tf.cast(self._share < 0, tf.int64)  # which adds nothing, but is no constant
-            numbers, values = rows.sum_rows(cluster, numbers, values, f"{self._name}_table{position}")
-            unscaled = values / self._optimizer.loss_scale.value
-            tables.append(tf.math.unsorted_segment_sum(unscaled, numbers, self.variables[index].shape[0]))
+            count = self.variables[index].shape[0]
+            numbers, values = rows.sum_rows(
+                cluster, numbers, values * self._share, count, f"{self._name}_table{position}"
+            )
+            tables.append(tf.math.unsorted_segment_sum(values, numbers, count))
         buckets = sent[2 * len(tables) :]
         return [*tables, *(buckets if alone else self._sum(buckets))]
 
@@ -145,36 +147,27 @@ class Update:
         head, present, extras, changes = tf.split(buckets[-1], sizes)
         rate, weight, loss = tf.unstack(tf.cast(head, tf.float32))
         unscale = 1 / (optimizer.loss_scale.value * weight * self._share)
-        tables = [table / weight for table in buckets[: len(self._tables)]]
-        flat = [tf.cast(bucket, tf.float32) * unscale for bucket in buckets[len(tables) : -1]]
+        flat = [tf.cast(bucket, tf.float32) for bucket in buckets[:-1]]
         # An inf or NaN on any rank is in the sum that all now hold, so they agree without another word.
         # Testing the norm also catches a finite gradient whose square would overflow in clipping or Adam.
-        squared_norm = 2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in [*tables, *flat]])
+        squared_norm = 2 * tf.add_n([tf.nn.l2_loss(bucket) for bucket in flat]) * unscale * unscale
         finite = tf.math.is_finite(squared_norm + loss) & state.is_finite(changes)
 
-        assert self._buckets
-        gradients = self._buckets.unpack(flat)
-        for index, table in zip(self._tables, tables, strict=True):
-            gradients.insert(index, table)
         if copies := {id(variable): copy for variable, copy in optimizer.kept_gradients}:
-            for variable, gradient in zip(self.variables, gradients, strict=True):
+            for variable, gradient in zip(self.variables, self._unpack(flat, unscale), strict=True):
                 if id(variable) in copies:
                     copies[id(variable)].assign(gradient)
-
-        variables, shards = self.variables, optimizer.shards
-        if shards:
-            gradients, variables = shards.own_gradients(gradients, variables)
 
         def apply() -> None:
             # As in Keras, a variable without a gradient on any rank gets no decay and no momentum either.
             idle = [(present[i] == 0, optimizer.with_slots(self.variables[i])) for i in sorted(missing)]
-            _undoing(idle, lambda: self._apply(gradients, variables, rate))
+            # They are unscaled only here, so that XLA need not store the result.
+            _undoing(idle, lambda: self._apply(self._unpack(flat, unscale), rate))
 
-        with without_clipping(optimizer.inner_optimizer) if shards else contextlib.nullcontext():
-            if branchless:  # a GPU would wait for the host at a branch
-                _undoing([(~finite, [*variables, *optimizer.inner_optimizer.variables])], apply)
-            else:  # on the CPU a branch is free, and spares a copy of every variable
-                tf.cond(finite, apply, lambda: None)
+        if branchless:  # a GPU would wait for the host at a branch
+            _undoing([(~finite, [*self.variables, *optimizer.inner_optimizer.variables])], apply)
+        else:  # on the CPU a branch is free, and spares a copy of every variable
+            tf.cond(finite, apply, lambda: None)
         state.settle(changes, accept=finite)
         optimizer.count_update(finite, has_statistics=state.size > 0)
         return tf.concat([[tf.cast(finite, tf.float64)], head, extras], axis=0)
@@ -194,15 +187,23 @@ class Update:
     def _but_tables(self, things: Sequence[Any]) -> list[Any]:
         return [thing for index, thing in enumerate(things) if index not in self._tables]
 
-    def _apply(self, gradients: list[tf.Tensor], variables: Sequence[Variable], rate: tf.Tensor) -> None:
-        inner = self._optimizer.inner_optimizer
+    def _unpack(self, flat: Sequence[tf.Tensor], unscale: tf.Tensor) -> list[tf.Tensor]:
+        assert self._buckets
+        unscaled = [each * unscale for each in flat]
+        gradients = self._buckets.unpack(unscaled[len(self._tables) :])
+        for index, table in zip(self._tables, unscaled, strict=False):
+            gradients.insert(index, table)
+        return gradients
+
+    def _apply(self, gradients: list[tf.Tensor], rate: tf.Tensor) -> None:
+        inner, shards = self._optimizer.inner_optimizer, self._optimizer.shards
         own_rate = rate_setting(inner)
         if isinstance(own_rate, keras.Variable):
             own_rate.assign(rate)
         else:
             inner.learning_rate = lambda: rate
         try:
-            inner.apply(gradients, variables)
+            (shards or inner).apply(gradients, self.variables)
         finally:
             if not isinstance(own_rate, keras.Variable):
                 inner.learning_rate = own_rate

@@ -88,7 +88,7 @@ def test_gpt_overlaps(run, shared_path):
 
 
 def test_recomputing_halves_the_memory_of_a_deep_model_and_still_overlaps(run, shared_path):
-    (shared_path / "text.txt").write_text("to be or not " * 8000)
+    (shared_path / "text.txt").write_text("to be or not " * 24000)
     data = {"name": "text", "path": str(shared_path / "text.txt"), "context": 512}
     model, peaks = {"name": "gpt", "depth": 8, "width": 512, "heads": 8}, []
     for on in (False, True):
@@ -110,9 +110,8 @@ def test_an_embedding_leaves_as_rows(steps):
         tf.ones((8, 4), tf.int64),
     )
     for _ in range(STEPS):
-        cuda_log.mark()
         step(tokens)
-    cuda_log.mark()
+        cuda_log.mark()
     assert all(sum(bucket.size for bucket in each.buckets) < 2**13 for each in require_no_waits(steps()))
 
 
