@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
-from distamp.internals import graphs
+from distamp.internals import cudnn_attention, graphs
 
 BLOCK = 512  # the queries whose scores exist at one time
 
@@ -18,7 +18,13 @@ Finish = Callable[[tf.Tensor, int, tf.Tensor | None], tf.Tensor]
 def gains_from_blocks(queries: Any, keys: Any) -> bool:
     """For tensors whose second axis is the context."""
     is_fixed = all(isinstance(each, tf.Tensor) and each.shape[1:].is_fully_defined() for each in (queries, keys))
-    return is_fixed and queries.shape[1] > BLOCK and graphs.is_under_xla()
+    return is_fixed and (queries.shape[1] > BLOCK or cudnn_attention.is_wanted()) and graphs.is_under_xla()
+
+
+def attend(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, *, is_causal: bool) -> tf.Tensor:
+    """As `attend_in_blocks` does, or with cuDNN."""
+    is_fused = cudnn_attention.can_attend(queries, keys, values, is_causal, attend_in_blocks)
+    return (cudnn_attention.attend if is_fused else attend_in_blocks)(queries, keys, values, is_causal=is_causal)
 
 
 def attend_in_blocks(
@@ -45,7 +51,7 @@ def attend_in_blocks(
         return tf.matmul(finish(tf.cast(weights, values.dtype), start // BLOCK, allowed), values[:, :, :seen])
 
     @tf.custom_gradient
-    def attend(*operands: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+    def by_block(*operands: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
         def backward(upstream: tf.Tensor) -> list[tf.Tensor]:
             sums = [tf.zeros_like(each, wide) for each in operands]
             for start in starts:
@@ -64,7 +70,7 @@ def attend_in_blocks(
         return tf.concat(blocks, axis=2), backward
 
     wide = tf.float64 if queries.dtype == tf.float64 else tf.float32
-    return attend(queries, keys, values)
+    return by_block(queries, keys, values)
 
 
 def multi_head_attention(
@@ -94,7 +100,10 @@ def multi_head_attention(
         return tf.nn.experimental.stateless_dropout(weights, layer.dropout, tf.random.fold_in(seed, number))
 
     by_head = (tf.transpose(each, (0, 2, 1, 3)) for each in (query * layer._inverse_sqrt_key_dim, key, value))
-    attended = attend_in_blocks(*by_head, is_causal=use_causal_mask, mask=mask, finish=finish)
+    if mask is None and seed is None:
+        attended = attend(*by_head, is_causal=use_causal_mask)
+    else:
+        attended = attend_in_blocks(*by_head, is_causal=use_causal_mask, mask=mask, finish=finish)
     return tf.transpose(attended, (0, 2, 1, 3)), None
 
 

@@ -7,7 +7,7 @@ import keras
 from keras import layers, ops
 
 from distamp.errors import DistampError
-from distamp.internals.attention import attend_in_blocks, gains_from_blocks
+from distamp.internals.attention import attend, gains_from_blocks
 from distamp.internals.graphs import is_under_xla
 
 _DEVIATION = 0.02
@@ -85,7 +85,7 @@ class CausalAttention(keras.Layer):
         queries, keys, values = ops.unstack(by_head)
         queries *= (width // self.heads) ** -0.5
         if gains_from_blocks(x, x):
-            attended = attend_in_blocks(queries, keys, values, is_causal=True)
+            attended = attend(queries, keys, values, is_causal=True)
         else:
             scores = ops.cast(ops.einsum("bhqw,bhkw->bhqk", queries, keys), "float32")
             weights = ops.softmax(scores + (ops.tri(context, dtype="float32") - 1) * 1e9)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from distamp.internals import attention
+from distamp.internals import attention, cudnn_attention
 from distamp.internals.fused_layers import fused_layers
 from distamp.models.gpt import CausalAttention
 from distamp.tasks.classification import Classification
@@ -89,3 +89,31 @@ def test_the_loss_under_xla(smoothing):
 
     assert_close(tf.function(lambda x: with_gradients(loss, x), jit_compile=True)(logits), with_gradients(loss, logits))
     assert np.isnan(tf.function(loss, jit_compile=True)(logits, labels + 7)).all()
+
+
+@pytest.mark.parametrize("kernel", ["right", "wrong", "missing"])
+def test_cudnn_is_used_only_where_it_gives_the_plain_results(kernel, monkeypatch, capsys):
+    def plain(queries, keys, values):
+        scores = tf.cast(tf.matmul(queries, keys, transpose_b=True), tf.float32)
+        is_seen = np.tri(16, k=kernel == "wrong", dtype=bool)
+        return tf.matmul(tf.cast(tf.nn.softmax(tf.where(is_seen, scores, -1e9)), values.dtype), values)
+
+    def in_tensorflow(operands, results, is_causal):
+        calls.append(operands[0].shape[0])
+        if len(operands) == 3:
+            return plain(*operands), tf.zeros(results[1].shape)
+        own = [tf.identity(each) for each in operands[:3]]
+        return tf.gradients(plain(*own), own, operands[4])
+
+    calls = []
+    monkeypatch.setenv("DISTAMP_CUDNN_ATTENTION", "1")
+    if kernel != "missing":
+        monkeypatch.setattr(cudnn_attention, "call_kernel", in_tensorflow)
+    cudnn_attention.is_proved.cache_clear()
+    operands = [tf.constant(np.random.RandomState(seed).randn(3, 2, 16, 8) / 2, tf.float16) for seed in range(3)]
+    found, expected = (
+        tf.function(lambda *each, function=function: function(*each, is_causal=True), jit_compile=True)(*operands)
+        for function in (attention.attend, attention.attend_in_blocks)
+    )
+    np.testing.assert_allclose(found, expected, atol=0.01)
+    assert (3 in calls) == (kernel == "right") == ("is not used" not in capsys.readouterr().err)

@@ -87,6 +87,22 @@ def test_gpt_overlaps(run, shared_path):
     require_overlap(run(model={"name": "gpt", "depth": 3}, data=data, task={"name": "language_model"}))
 
 
+@pytest.mark.parametrize("is_proved", [False, True])
+def test_cudnns_attention_is_compiled_in_only_once_it_is_proved(is_proved, monkeypatch, capsys):
+    from distamp.internals import cudnn_attention
+    from distamp.models.gpt import gpt
+
+    monkeypatch.setenv("DISTAMP_CUDNN_ATTENTION", "1")
+    if is_proved:  # which it cannot be here, where all results are zero
+        monkeypatch.setattr(cudnn_attention, "is_proved", lambda *shapes: True)
+    distamp.set_precision("fp16")
+    model, optimizer = gpt((256,), 8, depth=1, width=128, heads=2), distamp.DistributedOptimizer(keras.optimizers.SGD())
+    step = distamp.TrainStep(model, optimizer, lambda x: tf.reduce_mean(model(x, training=True) ** 2))
+    step(tf.zeros((4, 256), tf.int64))
+    assert ("fmhaSoftmaxBackward" in str(step.graph.as_graph_def())) == is_proved
+    assert ("does not give the plain results" in capsys.readouterr().err) != is_proved
+
+
 def test_recomputing_halves_the_memory_of_a_deep_model_and_still_overlaps(run, shared_path):
     (shared_path / "text.txt").write_text("to be or not " * 24000)
     data = {"name": "text", "path": str(shared_path / "text.txt"), "context": 512}
