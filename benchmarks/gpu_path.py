@@ -3,6 +3,7 @@
 make gpu-path && source build/gpu/activate
 python benchmarks/gpu_path.py [CASE ...]    counts and bytes: quickstart, resnet50, gpt, gpt-long
 python benchmarks/gpu_path.py host link     times: the host's for a step, and the overlap on two CPU hosts (needs root)
+DISTAMP_CUDNN_ATTENTION=1 python benchmarks/gpu_path.py gpt --contenders train.py
 """
 
 import argparse
