@@ -29,14 +29,13 @@ class Flags:
                 self._variable.assign([float(name in own) for name in NAMES])
             self._own = own
 
-    def count(self, *, alone: bool = False) -> tf.Tensor:
+    def count(self) -> tf.Tensor:
         """The op that an update runs. It passes the result to `note`.
 
         It is int32, the one type that TensorFlow keeps on the host when a GPU's function returns it.
         """
         with tf.device(HOST):
-            own = self._variable.read_value()
-            return tf.cast(own if alone else self._cluster.allreduce(own, "flags"), tf.int32)
+            return tf.cast(self._cluster.allreduce(self._variable.read_value(), "flags"), tf.int32)
 
     def note(self, counts: Sequence[float]) -> None:
         self._counts = {name: int(count) for name, count in zip(NAMES, counts, strict=True) if count}

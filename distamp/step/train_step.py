@@ -204,7 +204,7 @@ class TrainStep:
                     print(f"warning: {message}. A second one will stop the training", file=sys.stderr, flush=True)
 
     def stop_exchanging(self) -> None:
-        """From here on each rank trains alone, which serves only to time it."""
+        """From here on each rank trains alone, which serves only to time it. The flags still travel."""
         self._exchanges = False
         self._prepare()
 
@@ -323,7 +323,7 @@ class TrainStep:
 
     def _finish(self, send: Callable[..., list[tf.Tensor]], *batch: Any) -> tuple[tf.Tensor, tf.Tensor, Any]:
         """XLA cannot compile a collective, so the exchange runs beside and between the compiled parts."""
-        flags = [self._flags.count(alone=not self._exchanges)] if self._flags else []
+        flags = [self._flags.count()] if self._flags else []
         buckets = in_stages(send, *batch) if self.xla and self._cluster.size > 1 else _part(send, xla=self.xla)(*batch)
         layout, state, missing = self._sent
         reduced = self._update.exchange(buckets, alone=not self._exchanges)

@@ -139,7 +139,7 @@ def test_last_best_and_averaged_weights_also_without_the_data(run_dir, tmp_path,
 def test_an_export_that_is_wrong_is_not_kept(run_dir, tmp_path):
     copy = shutil.copytree(run_dir, tmp_path / "run", symlinks=True)
     snapshot = checkpoint_files.read_newest(copy / "checkpoints")
-    snapshot.arrays["model/weights/0"] *= 1e6  # beyond fp16
+    snapshot.arrays["model/weights/0"] = np.asarray(snapshot.arrays["model/weights/0"]) * 1e6  # beyond fp16
     checkpoint_files.write(copy / "checkpoints", snapshot, keep=1)
     with pytest.raises(DistampError, match="not kept; the model needs --dtype fp32"):
         export(copy, tmp_path / "model", "savedmodel", "fp16", "last")

@@ -170,7 +170,9 @@ def test_the_gradient_range_and_the_first_overflow(train, npz, printed):
     assert last["too_large"] == 0 and last["underflow"] <= last["underflow_unscaled"]
 
 
-def test_the_benchmark_times_the_step_and_writes_nothing(train, printed, monkeypatch):
+def test_the_benchmark_times_the_step_and_writes_nothing(cluster, train, printed, monkeypatch):
+    if cluster.rank == 1:  # only this rank finds its steps slow, and asks the others to look at the flags again
+        monkeypatch.setattr("distamp.run.loop.SLOW_STEP_SECONDS", 0)
     monkeypatch.setattr(sys.modules["distamp.run.benchmark"], "MOST_STEPS", 20)
     run_dir = train(*TINY, LINEAR, "batch.accumulate=2", benchmark=True)
     pattern = r"step time +([\d.]+) ± [\d.]+ ms over 20 steps\nthroughput +([\d,]+) examples/s.*\d+% efficiency"
