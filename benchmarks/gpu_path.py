@@ -185,7 +185,7 @@ def time_the_host(contenders, ranks):
 def time_the_link():
     """XLA on the CPU, with real values. The backward pass takes about as long as 76 MB take at 1 Gbit/s."""
     model, data = {"name": "mlp", "hidden": [2048] * 10}, {"name": "synthetic", "size": 8, "examples": 8192}
-    overrides = [f"model={json.dumps(model)}", f"data={json.dumps(data)}", "batch.per_rank=512", "train.xla=true"]
+    overrides = [f"model={json.dumps(model)}", f"data={json.dumps(data)}", "batch.per_rank=896", "train.xla=true"]
     overrides += ["precision={mode: fp32, wire: fp16}", "optimizer.lr=1e-4"]
     with tempfile.TemporaryDirectory() as scratch, clusters.two_hosts(Path(scratch)) as inside:
         limit = ["qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "1gbit", "burst", "256kb", "latency", "50ms"]

@@ -150,6 +150,17 @@ def test_a_sum_of_products(axes):
     assert_close(found, expected, 1e-5)
 
 
+@pytest.mark.parametrize("kernel_shape", [(3, 4), (1, 3, 4)])
+def test_a_product_and_its_gradients(kernel_shape):
+    def function(x, kernel):
+        y = tf.sin(tf.matmul(x, kernel))
+        return [y, *tf.gradients(y, [x, kernel])]
+
+    operands = [tf.constant(RANDOM.randn(*each), tf.float32) for each in ((2, 5, 3), kernel_shape)]
+    expected, found, _ = plain_and_fused(function, *operands)
+    assert_close(found, expected, 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(2**15,), (33, 1001)])
 def test_random_numbers_keep_their_bits(shape):
     draw = partial(tf.random.stateless_uniform, shape, dtype=tf.bfloat16)
