@@ -52,6 +52,8 @@ def sum_rows(
 
     A GPU adds repeated rows in no fixed order. With zeros that cannot matter, so the replicas keep the same bits.
     """
+    is_in_table = (numbers >= 0) & (numbers < count)  # a GPU looks up zeros for others, and drops their gradient
+    values *= tf.cast(tf.reshape(is_in_table, [-1, *[1] * (values.shape.rank - 1)]), values.dtype)
     everyone = cluster.allgather(numbers, f"{name}_numbers")
     places = tf.cumsum(tf.ones_like(everyone, tf.float64), exclusive=True)  # a GPU lacks these kernels for integers
     first_places = tf.gather(tf.math.unsorted_segment_min(places, everyone, count), numbers)
