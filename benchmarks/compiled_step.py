@@ -1,30 +1,36 @@
 """Times and checks distamp's XLA-compiled step on a machine that has JAX but no TensorFlow.
 
 python benchmarks/compiled_step.py export FOLDER [--batch N] [--reference] [MODEL ...]    with distamp
-python benchmarks/compiled_step.py run FOLDER                                             with JAX alone
+python benchmarks/compiled_step.py run FOLDER [MODEL ...]                                 with JAX alone
 python benchmarks/compiled_step.py compile FOLDER                    for an H100, with JAX's CUDA plug-in and no GPU
 
-The step is that of one rank, as StableHLO: forward, backward, the wire's cast, the overflow test and the update. It has
-no input pipeline and no exchange. Large arguments are made again from a seed, so the files are small.
+The step is a chain of StableHLO programs: forward, backward, the wire's cast, the overflow test and the update. It has
+no input pipeline and no exchange. Large arguments are made again from a seed, so the files are small. Its variants:
+  whole   that of a single rank
+  cut     that of one rank among several, with a program for each bucket
+  cudnn   the same with cuDNN's attention, for gpt in half precision
+  stock   a tape with stock Keras, which is timed but not checked
 """
 
 import argparse
 import gzip
+import itertools
 import json
 import os
 import re
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from workloads import FULL_SIZE
 
-MODES = ("fp32", "fp16", "bf16")  # on a GPU since Ampere, fp32 is TF32
-TOLERANCE = 0.03
-_LARGEST_STORED = 4096
+LOSS_SCALES = {"fp32": 1, "fp16": 128.0, "bf16": 1}  # on a GPU since Ampere, fp32 is TF32
+VARIANTS = ("whole", "cut", "cudnn", "stock")
+TOLERANCE = 0.03  # for the loss and the gradient's norm
 H100 = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
@@ -37,143 +43,93 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } device_description
 """
 
 
-def make_argument(number, spec):
-    random, shape = np.random.RandomState(number), spec["shape"]
+def make_argument(spec):
+    random, shape = np.random.default_rng(spec["seed"]), spec["shape"]
     if "values" in spec:
         return np.array(spec["values"], spec["dtype"]).reshape(shape)
-    values = random.randint(spec["below"], size=shape) if "below" in spec else random.normal(0, spec["std"], shape)
-    return values.astype(spec["dtype"])
+    if "below" in spec:
+        return random.integers(spec["below"], size=shape, dtype=spec["dtype"])
+    return (spec["std"] * random.standard_normal(shape, np.float32)).astype(spec["dtype"])
 
 
-def describe(array):
-    spec = {"shape": array.shape, "dtype": array.dtype.name}
-    if array.size <= _LARGEST_STORED:
-        return spec | {"values": array.ravel().tolist()}
-    return spec | ({"std": float(array.std())} if array.dtype.kind == "f" else {"below": int(array.max()) + 1})
+class Replay:
+    """An exported step, compiled for JAX's first device."""
+
+    def __init__(self, path):
+        import jax.extend
+        from jaxlib import xla_client
+
+        self.exported = json.loads(gzip.decompress(path.read_bytes()))
+        self._arguments = {name: make_argument(spec) for name, spec in self.exported["arguments"].items()}
+        self._programs, devices = [], xla_client.DeviceList(tuple(jax.devices()[:1]))
+        for program in self.exported["programs"]:
+            text, inputs = program["text"], program["inputs"]
+            # A variable comes in as an argument, and its new value goes out as the result that shares its memory.
+            aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", text)
+            outputs = dict(enumerate(program["outputs"])) | {int(new): inputs[int(old)] for old, new in aliases}
+            self._programs.append((jax.extend.backend.get_backend().compile_and_load(text, devices), inputs, outputs))
+        assert aliases, "the last program updates no variable"
+
+    def run(self, seconds):
+        """The first step's loss and scaled gradient, and the median seconds of a later step."""
+        import jax
+
+        values = jax.device_put(self._arguments, jax.devices()[0])
+
+        def step():
+            for executable, inputs, outputs in self._programs:
+                results = executable.execute([values[name] for name in inputs])
+                values.update({name: results[position] for position, name in outputs.items()})
+            return [values[name] for name in self.exported["results"]]
+
+        (loss, _), *gradients = jax.device_get(step())
+        ends, running = [], step()[0]
+        while len(ends) < 2 or ends[-1] - ends[0] < seconds:
+            queued = step()[0]  # the host is a step ahead of the device, as in training
+            assert not np.asarray(running)[1], "the gradient overflowed"
+            ends.append(time.perf_counter())
+            running = queued
+        running.block_until_ready()
+        return loss, np.concatenate(gradients, axis=None, dtype=np.float32), statistics.median(np.diff(ends))
 
 
-def full_size_step(name, mode, batch):
-    """The step that train.py makes on a GPU."""
-    import distamp
-    from distamp.config.schema import Augment
-    from distamp.models import BUILT_INS
-    from distamp.step.optimizers import SGD, AdamW
-    from distamp.tasks.classification import Classification
-    from distamp.tasks.task import Task
-
-    distamp.set_precision(mode)
-    model, task = BUILT_INS[name](*FULL_SIZE[name][:2]), Task(Classification())
-
-    def loss(batch):
-        batch = distamp.augment(batch, Augment(flip=name != "gpt"))
-        outputs = model(batch.inputs, training=True)
-        return task.loss(outputs, batch.targets), task.metrics(outputs, batch.targets)
-
-    inner = AdamW(1e-4, weight_decay=0.1) if name == "gpt" else SGD(1e-4, 0.9, weight_decay=1e-4)
-    optimizer = distamp.DistributedOptimizer(inner, 128 if mode == "fp16" else None)  # no steps lost to finding a scale
-    step = distamp.TrainStep(model, optimizer, loss, xla=True)
-    step._full_batch = batch
-    return step
-
-
-def export(folder, name, mode, batch, with_reference):
-    import distamp
-
-    distamp.init()
-    import tensorflow as tf
-
-    from distamp.data.augment import DRAWS
-
-    shape, outputs, usual_batch = FULL_SIZE[name]
-    batch, random, is_text = batch or usual_batch, np.random.RandomState(0), name == "gpt"
-    step = full_size_step(name, mode, batch)
-
-    def whole(inputs, targets, draws):
-        buckets = step._send_batch(distamp.Batch(inputs, targets, draws=draws))
-        norm = tf.linalg.global_norm([tf.cast(bucket, tf.float32) for bucket in buckets[:-1]])
-        norm /= step.optimizer.loss_scale.value
-        loss = step._update.receive(buckets, step._sent.state, step._sent.missing, branchless=True)[3]
-        return tf.stack([tf.cast(loss, tf.float32), norm, tf.cast(step.optimizer.skipped_steps, tf.float32)])
-
-    inputs = random.randint(outputs if is_text else 256, size=(batch, *shape), dtype=np.int64 if is_text else np.uint8)
-    arrays = [
-        inputs,
-        random.randint(outputs, size=inputs.shape if is_text else batch),
-        np.float32(random.rand(batch, DRAWS)),
-    ]
-    specs = [describe(array) for array in arrays]
-    arrays = [tf.constant(make_argument(number, spec)) for number, spec in enumerate(specs)]
-    function = tf.function(whole, jit_compile=True, autograph=False)
-    trace = function.get_concrete_function(*arrays)
-    variables = {id(variable.handle): variable for variable in trace.variables}
-    for captured in trace.captured_inputs:
-        variable = variables.get(id(captured))
-        specs.append(describe(np.asarray(captured if variable is None else variable.numpy())))
-        if variable is not None:  # seeded by the shape, since the modes capture their variables in different orders
-            variable.assign(make_argument(0, specs[-1]))
-    program = function.experimental_get_compiler_ir(*arrays)(stage="stablehlo")
-    program = as_stablehlo(program)
-    reference = function(*arrays).numpy().tolist() if with_reference else None
-    content = {"program": program, "arguments": specs, "batch": batch, "reference": reference}
-    (folder / f"{name}-{mode}.json.gz").write_bytes(gzip.compress(json.dumps(content).encode()))
-
-
-def as_stablehlo(program):
-    """TensorFlow leaves copies in an older dialect, which JAX's CUDA plug-in refuses."""
-    program = re.sub(r"mhlo\.copy\b", "stablehlo.convert", program)
-    assert not re.search(r'= "?mhlo\.', program), "the program holds an op that is not StableHLO's"
-    return program
-
-
-def run(path, seconds):
-    """The first step's loss and gradient norm, TensorFlow's own if they were kept, and the examples a second."""
+def run_all(paths, seconds):
+    """Each is checked against TensorFlow's result if that was kept, and else against its model's first."""
     import jax
-    import jax.extend
-    from jaxlib import xla_client
 
     jax.config.update("jax_enable_x64", True)
-    exported, device = json.loads(gzip.decompress(path.read_bytes())), jax.devices()[0]
-    program = exported["program"]
-    executable = jax.extend.backend.get_backend().compile_and_load(program, xla_client.DeviceList((device,)))
-    arguments = [
-        jax.device_put(make_argument(n * (n < 3), spec), device) for n, spec in enumerate(exported["arguments"])
-    ]
-    # A variable comes in as an argument, and its new value goes out as the result that shares its memory.
-    aliases = re.findall(r"parameter_number = (\d+) : i64}, output_index = array<i64: (\d+)>", program)
-    updates = [(int(argument), int(result)) for argument, result in aliases]
-    assert updates, "the program updates no variable"
-
-    def step():
-        results = executable.execute(arguments)
-        for argument, result in updates:
-            arguments[argument] = results[result]
-        return np.asarray(results[0])
-
-    first, times = step(), []
-    while len(times) < 2 or sum(times) < seconds:
-        started = time.perf_counter()
-        skipped = step()[2]
-        times.append(time.perf_counter() - started)
-    assert not skipped, f"{path.name} overflowed"
-    return first[:2], exported["reference"], exported["batch"] / statistics.median(times), device.device_kind
-
-
-def run_all(folder, seconds):
-    are_right = []
-    for name in FULL_SIZE:
-        found = {mode: run(path, seconds) for mode in MODES if (path := folder / f"{name}-{mode}.json.gz").exists()}
-        for mode, (first, reference, rate, device) in found.items():
-            line = f"{name} {mode} on {device}: {rate:,.1f} examples/s, compiled step only"
-            line += f", {rate / found['fp32'][2]:.2f}x fp32" if "fp32" in found else ""
-            line += f"; loss {first[0]:.4f}, gradient norm {first[1]:.4f}"
-            expected, origin = (reference[:2], "TensorFlow") if reference else (found["fp32"][0], "fp32")
-            error = np.abs(first / expected - 1).max()
-            are_right.append(error < TOLERANCE)
-            print(f"{line}, within {error:.1e} of {origin}", flush=True)
-    sys.exit(not (are_right and all(are_right)))
+    print(f"the compiled step alone, on {jax.devices()[0].device_kind} with JAX {jax.__version__}")
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        replays = list(threads.map(Replay, paths.values()))
+    errors, firsts = [], {}
+    for (name, mode, variant), replay in zip(paths, replays, strict=True):
+        loss, gradient, took = replay.run(seconds)
+        gradient /= LOSS_SCALES[mode]
+        found = np.array([loss, _norm(gradient)])
+        line = f"{name} {mode} {variant}: {1000 * took:.2f} ms, {replay.exported['batch'] / took:,.1f} examples/s"
+        line += f"; loss {found[0]:.4f}, gradient norm {found[1]:.4f}"
+        if reference := replay.exported.get("reference"):
+            errors.append(np.abs(found / reference - 1).max())
+            line += f", within {errors[-1]:.1e} of TensorFlow"
+        elif variant != "stock" and name in firsts:
+            origin, expected, whole_gradient = firsts[name]
+            errors.append(np.abs(found / expected - 1).max())
+            distance = _norm(gradient - whole_gradient) / expected[1]
+            line += f", within {errors[-1]:.1e} of {origin}; the gradients differ by {distance:.1e}"
+        elif variant != "stock":
+            firsts[name] = f"{mode} {variant}", found, gradient
+        print(line, flush=True)
+    if not errors:
+        sys.exit("nothing was checked; export a second precision or variant, or with --reference")
+    if not np.max(errors) < TOLERANCE:
+        sys.exit(f"a result is off by {np.max(errors):.1e}")
 
 
-def compile_all(folder):
+def _norm(vector):
+    return np.sqrt(np.square(vector).sum(dtype=np.float64))
+
+
+def compile_all(paths):
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     from jax.experimental import topologies
     from jax.extend.mlir import ir
@@ -181,11 +137,22 @@ def compile_all(folder):
     from jaxlib import xla_client
 
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices
-    for path in sorted(folder.glob("*.json.gz")):
-        program = json.loads(gzip.decompress(path.read_bytes()))["program"]
-        module = ir.Module.parse(program, mlir.make_ir_context())
-        device.client.compile(module, xla_client.DeviceList((device,)), xla_client.CompileOptions())
+    for path in paths.values():
+        for program in json.loads(gzip.decompress(path.read_bytes()))["programs"]:
+            module = ir.Module.parse(program["text"], mlir.make_ir_context())
+            device.client.compile(module, xla_client.DeviceList((device,)), xla_client.CompileOptions())
         print(f"{path.name} compiles for an H100", flush=True)
+
+
+def export_all(paths, batch, with_reference):
+    import distamp
+    from step_export import export
+
+    distamp.init()
+    for (name, mode, variant), path in paths.items():
+        if variant != "cudnn" or (name == "gpt" and mode != "fp32"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(gzip.compress(json.dumps(export(name, mode, variant, batch, with_reference)).encode()))
 
 
 def main():
@@ -193,19 +160,21 @@ def main():
     parser.add_argument("action", choices=["export", "run", "compile"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", default=list(FULL_SIZE))
+    parser.add_argument("--precisions", nargs="+", choices=LOSS_SCALES, default=list(LOSS_SCALES))
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--batch", type=int, help="default: 256 images, or 16 sequences")
     parser.add_argument("--reference", action="store_true", help="keep TensorFlow's result; for small batches")
     parser.add_argument("--seconds", type=float, default=3, help="to time each step for")
     options = parser.parse_intermixed_args()
-    if options.action == "run":
-        run_all(options.folder, options.seconds)
-    if options.action == "compile":
-        compile_all(options.folder)
-        return
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.models:
-        for mode in MODES:
-            export(options.folder, name, mode, options.batch, options.reference)
+    kinds = itertools.product(options.models, options.precisions, options.variants)
+    paths = {kind: options.folder / f"{'-'.join(kind)}.json.gz" for kind in kinds}
+    exported = {kind: path for kind, path in paths.items() if path.exists()}
+    if options.action == "export":
+        export_all(paths, options.batch, options.reference)
+    elif options.action == "run":
+        run_all(exported, options.seconds)
+    else:
+        compile_all(exported)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 import distamp
-from compiled_step import full_size_step
+from step_export import full_size_step
 from workloads import FULL_SIZE
 
 RANKS = (8, 64, 256, 1024)
