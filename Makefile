@@ -6,7 +6,9 @@
 # make test-gpus      the tests that need two GPUs
 # make lint           ruff, mypy and the import linter
 # make setup          the set-up alone; CUDA=1 builds for GPUs on a machine that has none, such as a login node
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
+IS_SUPPORTED := -c 'import sys; sys.exit(not sys.version.startswith("$(VERSION)."))'
 READY := .venv/ready$(if $(CUDA),-cuda)
 RUN := PATH="$$PWD/.venv/bin:$$PATH"
 
@@ -38,9 +40,9 @@ lint: $(READY)
 
 setup: $(READY)
 
-$(READY): pyproject.toml requirements.lock distamp/internals/horovod_edits.py
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("distamp needs Python 3.11 or newer: make PYTHON=python3.11")'
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+$(READY): .python-version pyproject.toml requirements.lock distamp/internals/horovod_edits.py
+	@$(PYTHON) $(IS_SUPPORTED) || { echo "distamp needs Python $(VERSION): make PYTHON=/path/to/python$(VERSION)"; exit 1; }
+	@.venv/bin/python $(IS_SUPPORTED) 2>/dev/null && test -x .venv/bin/pip || $(PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
 	PIP_CONSTRAINT=requirements.lock .venv/bin/distamp setup $(if $(CUDA),--cuda)
 	touch .venv/ready $@

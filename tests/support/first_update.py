@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from distamp.internals.presets import import_keras_hub
+from distamp.data.sources.presets import load_keras_hub
 
 RATE = 0.1
 
@@ -16,11 +16,11 @@ def without_dropout(model):
 
 
 def plain_classifier(kind, preset, classes, **options):
-    return getattr(import_keras_hub().models, kind).from_preset(preset, num_classes=classes, activation=None, **options)
+    return getattr(load_keras_hub().models, kind).from_preset(preset, num_classes=classes, activation=None, **options)
 
 
 def plain_language_model(preset, rank):
-    model = import_keras_hub().models.CausalLM.from_preset(preset)
+    model = load_keras_hub().models.CausalLM.from_preset(preset)
     model.backbone.enable_lora(rank)
     return model
 

@@ -6,7 +6,7 @@ import string
 
 import numpy as np
 
-from distamp.internals.presets import import_keras_hub
+from distamp.data.sources.presets import load_keras_hub
 
 WORDS = {"fruit": ["apple", "pear", "plum", "fig"], "metal": ["iron", "tin", "gold", "zinc"]}
 SCALE, OFFSET = [0.02, 0.01, 0.03], [-2.0, -1.0, -3.0]
@@ -22,7 +22,7 @@ def write_all(folder):
     import keras
 
     keras.utils.set_random_seed(0)
-    hub = import_keras_hub()
+    hub = load_keras_hub()
     models, sizes = hub.models, {"num_layers": 1, "num_heads": 2, "hidden_dim": 16, "intermediate_dim": 16}
 
     body = models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")

@@ -14,9 +14,9 @@ from distamp.extras import require_extra
 def load_keras_hub() -> Any:
     require_extra("hub", "keras_hub")
     native_log.import_tensorflow()
-    from distamp.internals.presets import import_keras_hub  # only now, as it needs TensorFlow
+    import keras_hub  # only now, as it needs TensorFlow
 
-    return import_keras_hub()
+    return keras_hub
 
 
 def from_preset(kind: str, preset: str, **options: Any) -> Any:

@@ -14,7 +14,7 @@ from distamp import DistampError
 from distamp.cli.export import export
 from distamp.cli.predict import predict
 from distamp.data.sources.presets import from_preset
-from distamp.internals.presets import import_keras_hub
+from distamp.data.sources.presets import load_keras_hub
 from first_update import ONE_STEP, Record, error_of_update
 from launching import summary_of, weights_of
 
@@ -90,7 +90,7 @@ def test_lora_sends_and_stores_only_its_adapters_and_resumes_exactly(cluster, tr
 
     # Keras's weights file has the adapters merged in, and the new ones must still learn.
     distamp.set_precision("fp32")
-    plain, model = import_keras_hub().models.CausalLM.from_preset(f"{files}/gpt"), distamp.load_model(whole)
+    plain, model = load_keras_hub().models.CausalLM.from_preset(f"{files}/gpt"), distamp.load_model(whole)
     plain.load_weights(whole / "model.weights.h5")
     np.testing.assert_allclose(*(each.predict(["fig=fruit"], verbose=0) for each in (plain, model)), atol=1e-7)
     again = train(f"init_from={whole}", name="again", **lora)
@@ -173,6 +173,6 @@ def test_one_rank_downloads_while_the_others_wait(cluster, shared_path, monkeypa
             return is_cached
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(shared_path))
-    monkeypatch.setattr(import_keras_hub().models, "Slow", Slow, raising=False)
+    monkeypatch.setattr(load_keras_hub().models, "Slow", Slow, raising=False)
     cluster.gather("both are ready")
     assert sorted(cluster.gather(from_preset("Slow", "owner/model"))) == [False, True]
