@@ -68,7 +68,8 @@ def _prepare_cuda() -> dict[str, str]:
 
 def _build(scratch: Path, mpi: Path, settings: dict[str, str]) -> None:
     tools = scratch / "tools"
-    _run("fetching build tools", *PIP, "install", "--no-deps", "--target", tools, *BUILD_TOOLS)
+    # The lock is for the environment, whose setuptools is newer.
+    _run("fetching build tools", *PIP, "install", "--no-deps", "-t", tools, *BUILD_TOOLS, PIP_CONSTRAINT=os.devnull)
     settings = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(tools), os.environ.get("PYTHONPATH")])),
         "HOROVOD_CMAKE": str(tools / "cmake/data/bin/cmake"),
@@ -95,8 +96,7 @@ def _build(scratch: Path, mpi: Path, settings: dict[str, str]) -> None:
     )
     _run("fetching Horovod's source", *PIP, *download, PYTHONPATH=settings["PYTHONPATH"])
     with tarfile.open(scratch / f"horovod-{VERSION}.tar.gz") as archive:
-        archive.extraction_filter = lambda member, path: member  # its hash vouches for it
-        archive.extractall(scratch)
+        archive.extractall(scratch, filter="fully_trusted")  # its hash vouches for it
     source = scratch / f"horovod-{VERSION}"
     apply_edits(source)
     _run(

@@ -22,7 +22,7 @@ _REPORT_SECONDS = 30  # for a rank that has failed to give its own, better, reas
 _RECOVERY_SECONDS = 120  # Gloo may take its own timeout to notice that a worker is gone
 _WORKING, _PATIENT, _LOADING, _DONE, _FAILED = range(5)
 _PATIENCE_OF = {_PATIENT: PATIENCE, _LOADING: math.inf}  # indexing a data set may take any time
-_running: list["Watchdog"] = []
+_running: list[Watchdog] = []
 
 
 class _Status(NamedTuple):

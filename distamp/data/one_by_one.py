@@ -29,7 +29,7 @@ def stacked(examples: Sequence[Any]) -> Any:
     def stack(*rows: Array) -> Array:
         if isinstance(rows[0], str | bytes):
             return np.array(rows, object)
-        largest = np.max([np.shape(row) for row in rows], axis=0)
+        largest: Array = np.max([np.shape(row) for row in rows], axis=0)
         return np.stack([np.pad(r, [(0, n) for n in largest - np.shape(r)]) if np.ndim(r) else r for r in rows])
 
     return map_leaves(stack, *examples)

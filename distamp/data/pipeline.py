@@ -31,7 +31,7 @@ BLOCK_EXAMPLES = 64
 PREFETCH = 2
 _plain = tf.autograph.experimental.do_not_convert
 
-_streams: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+_streams: weakref.WeakSet[Generator[Any]] = weakref.WeakSet()
 
 
 @atexit.register
@@ -47,12 +47,12 @@ class Feed:
     def __init__(self, data: DataSet, augment: Augment, shard: Shard, device: str, threads: int = 1) -> None:
         self.data, self.augment, self.shard, self.device, self.threads = data, augment, shard, device, threads
 
-    def training(self, *, seed: int, batches: int, start: int = 0) -> "Batches":
+    def training(self, *, seed: int, batches: int, start: int = 0) -> Batches:
         """Batches with augmentation draws, from position `start` of the stream."""
         sampler = Sampler(len(self.data.train), seed, self.data.shuffle_block)
         return Batches(self, self.data.train, batches, sampler, start)
 
-    def evaluation(self, source: Any = None) -> "Batches":
+    def evaluation(self, source: Any = None) -> Batches:
         """Pairs of a batch and a mask that is false for the repeats after the last example."""
         source = self.data.test if source is None else source
         return Batches(self, source, math.ceil(len(source) / (self.shard.ranks * self.shard.batch_size)))
@@ -80,7 +80,7 @@ class Batches:
         _streams.add(stream := self._stream())
         return stream
 
-    def _stream(self) -> Generator[Any, None, None]:
+    def _stream(self) -> Generator[Any]:
         try:
             for (inputs, targets, *rest), indices, third in elements(self._dataset):
                 weights = rest[0] if rest else None
@@ -140,7 +140,8 @@ class Batches:
 
             tensors = self._in_python(read, [first], [tf.string if a.dtype == object else a.dtype for a in arrays])
             shapes = ([None] * a.ndim if self._is_padded else [None, *a.shape[1:]] for a in arrays)
-            return tf.nest.pack_sequence_as(specimen, list(map(tf.ensure_shape, tensors, shapes)))
+            shaped = [tf.ensure_shape(*pair) for pair in zip(tensors, shapes, strict=True)]
+            return tf.nest.pack_sequence_as(specimen, shaped)
 
         readers = feed.data.readers if feed.data.readers > 1 else None
         rows = tf.data.Dataset.range(0, self._batches, block).map(_plain(read_block), readers).prefetch(1).unbatch()

@@ -17,7 +17,7 @@ from distamp.structure import leaves, map_leaves
 
 Array = npt.NDArray[Any]
 SAMPLE_SIZE = 64
-_data_sets: weakref.WeakValueDictionary[int, "DataSet"] = weakref.WeakValueDictionary()
+_data_sets: weakref.WeakValueDictionary[int, DataSet] = weakref.WeakValueDictionary()
 
 
 def as_batch(values: npt.ArrayLike) -> Array:
@@ -47,7 +47,7 @@ class Spec:
     dtype: np.dtype[Any]
 
     @classmethod
-    def of(cls, *arrays: Array) -> "Spec":
+    def of(cls, *arrays: Array) -> Spec:
         if len({array.ndim for array in arrays}) > 1:
             raise DistampError(f"data.name: one array has the shapes {sorted({array.shape for array in arrays})[:4]}")
         axes = zip(*(array.shape for array in arrays), strict=True)
@@ -163,12 +163,12 @@ class DataSet:
         _data_sets[id(self.train)] = _data_sets[id(self.test)] = self
 
     @classmethod
-    def around(cls, source: Any) -> "DataSet":
+    def around(cls, source: Any) -> DataSet:
         """The data set that this source is a split of, or else one of that source alone."""
         return _data_sets.get(id(source)) or cls(source, source, 0)
 
     @staticmethod
-    def all_in_use() -> list["DataSet"]:
+    def all_in_use() -> list[DataSet]:
         return list({id(data): data for data in _data_sets.values()}.values())
 
     @functools.cached_property
@@ -183,7 +183,7 @@ class DataSet:
 
         try:
             return (*map_leaves(merged, train[:2], test[:2]), *train[2:])
-        except (KeyError, ValueError, TypeError, AttributeError):
+        except KeyError, ValueError, TypeError, AttributeError:
             raise DistampError(f"data.name: the training set has {train[:2]}, but the test set {test[:2]}") from None
 
     @property

@@ -34,7 +34,7 @@ class UserPipeline:
         )
 
     @classmethod
-    def of_examples(cls, dataset: tf.data.Dataset) -> "UserPipeline":
+    def of_examples(cls, dataset: tf.data.Dataset) -> UserPipeline:
         if not (isinstance(dataset.element_spec, tuple) and len(dataset.element_spec) in (2, 3)):
             raise DistampError(
                 "data.name: a pipeline should give (inputs, targets) or (inputs, targets, weights), "

@@ -173,7 +173,7 @@ def _elements(tensors: Sequence[tf.Tensor]) -> int:
     return max(tensor.shape.num_elements() or 0 for tensor in tensors)
 
 
-def _programs(ops: Sequence[tf.Operation]) -> list["_Program"]:
+def _programs(ops: Sequence[tf.Operation]) -> list[_Program]:
     fusable = {op for op in ops if _can_fuse(op)}
     programs = [_Program(group) for group in _groups(ops, fusable) if _gains(group)]
     program_of = {op: program for program in programs for op in program.members}

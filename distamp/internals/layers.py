@@ -5,7 +5,7 @@ import gc
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import h5py
 import keras
@@ -16,7 +16,7 @@ from keras.src.saving import saving_lib
 
 __all__ = ["set_keras_mask"]
 
-Variable: TypeAlias = keras.Variable | tf.Variable
+type Variable = keras.Variable | tf.Variable
 
 
 def tf_variable(variable: Variable) -> tf.Variable:
@@ -43,7 +43,7 @@ def all_layers(things: Iterable[object]) -> list[keras.Layer]:
 
 def variables_of(thing: Any) -> list[Variable]:
     """Of a model, a metric, a tf.Module or a single variable."""
-    if isinstance(thing, Variable):
+    if isinstance(thing, keras.Variable | tf.Variable):
         return [thing]
     return list(thing.weights if isinstance(thing, keras.Layer) else getattr(thing, "variables", []))
 

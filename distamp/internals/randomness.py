@@ -24,7 +24,7 @@ _LARGEST = 2**31 - 1  # XLA takes only 32-bit seeds
 
 
 class _Active(threading.local):
-    stream: "Stream | None" = None
+    stream: Stream | None = None
 
 
 class _Process:

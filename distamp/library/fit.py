@@ -57,7 +57,7 @@ def optimizers_of(model: keras.Model) -> dict[str, DistributedOptimizer]:
     return {name: value for name, value in vars(model).items() if isinstance(value, DistributedOptimizer)}
 
 
-def fit_of(model: keras.Model) -> "Fit | None":
+def fit_of(model: keras.Model) -> Fit | None:
     if not (model.compiled and optimizers_of(model)):
         return None
     known = vars(model).get("distamp_fit")

@@ -27,7 +27,7 @@ from distamp.structure import leaves, map_leaves
 _EXAMPLES_COMPARED = 256
 _MOST_INPUTS = 32  # a longer list of arrays is one of examples
 _plain = tf.autograph.experimental.do_not_convert
-_shards: weakref.WeakKeyDictionary[tf.data.Dataset, "Epochs"] = weakref.WeakKeyDictionary()
+_shards: weakref.WeakKeyDictionary[tf.data.Dataset, Epochs] = weakref.WeakKeyDictionary()
 
 
 def shard(
@@ -59,7 +59,7 @@ def shard(
     return batches
 
 
-def epochs_of(data: object) -> "Epochs | None":
+def epochs_of(data: object) -> Epochs | None:
     """If the data is a shard, or is made from one."""
     stages = stages_of(data) if isinstance(data, tf.data.Dataset) else []
     return next((_shards[stage] for stage in stages if stage in _shards), None)

@@ -66,7 +66,7 @@ def change_between(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
 def _settings(layer: keras.Layer) -> dict[str, Any]:
     try:
         config = layer.get_config()
-    except (NotImplementedError, TypeError, ValueError):
+    except NotImplementedError, TypeError, ValueError:
         return {}
     plain = str | int | float | bool | tuple | None
     kept = {key: value for key, value in config.items() if isinstance(value, plain) and not key.endswith(_INCIDENTAL)}

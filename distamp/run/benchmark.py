@@ -20,9 +20,7 @@ FEWEST_STEPS, MOST_STEPS = 5, 500
 TimedStep = Callable[[], Generator[Batch, None, StepTime]]
 
 
-def benchmark(
-    run: "Run", step: TimedStep, usage: Callable[[StepTime, int], dict[str, Any]]
-) -> Generator[Batch, None, None]:
+def benchmark(run: "Run", step: TimedStep, usage: Callable[[StepTime, int], dict[str, Any]]) -> Generator[Batch]:
     times = yield from _measure(run, step)
     seconds = [each.whole for each in times]
     mean = statistics.mean(seconds)

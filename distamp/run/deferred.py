@@ -1,7 +1,7 @@
 """Arrays that are read one at a time, so that a save or a load needs memory for only the largest."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,4 +18,4 @@ class Deferred:
         return np.asarray(self._read(), dtype, copy=copy)
 
 
-Stored: TypeAlias = Array | Deferred
+type Stored = Array | Deferred

@@ -68,7 +68,7 @@ class Loop:
         self._has_new_scores = self._is_inside = False
         self._last_step_seconds = 0.0
         self._checked_step = self._saved_step = -1
-        self._turns: Generator[Batch, None, None] | None = None
+        self._turns: Generator[Batch] | None = None
 
     def start(self, feed: Feed) -> Iterator[Batch]:
         run, progress = self._run, self._progress
@@ -88,7 +88,7 @@ class Loop:
         )
         return self._turns
 
-    def _all_turns(self, stream: Iterator[Batch]) -> Generator[Batch, None, None]:
+    def _all_turns(self, stream: Iterator[Batch]) -> Generator[Batch]:
         run = self._run
         self._is_inside = True
         self._tell("on_start")
@@ -134,7 +134,7 @@ class Loop:
         self._end_turn()
         return spent[0]
 
-    def _turn_for_evaluation(self, batch: Batch) -> Generator[Batch, None, None]:
+    def _turn_for_evaluation(self, batch: Batch) -> Generator[Batch]:
         """Only the user's loop can evaluate. So it gets a batch that its steps ignore, and then all is restored."""
 
         def restore() -> None:

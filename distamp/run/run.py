@@ -189,7 +189,7 @@ class Run:
     def skipped_steps(self) -> int:
         return sum(int(optimizer.skipped_steps.numpy()) for optimizer in self.optimizers)
 
-    def train_with(self, function: Callable[["Run"], None]) -> None:
+    def train_with(self, function: Callable[[Run], None]) -> None:
         try:
             function(self)
             if self._loop is None:

@@ -48,7 +48,7 @@ class Tally:
 
     def add(self, spent: StepTime) -> None:
         self.steps += 1
-        self.time = StepTime(*map(operator.add, self.time, spent))
+        self.time = StepTime(*map(operator.add, self.time, spent, strict=True))
 
 
 class Pace:

@@ -59,7 +59,7 @@ class ForwardState:
         self.settle(changes, accept=(finite := self.is_finite(changes)))
         return finite
 
-    def _split(self, changes: tf.Tensor) -> list[tuple["_Group", tf.Tensor]]:
+    def _split(self, changes: tf.Tensor) -> list[tuple[_Group, tf.Tensor]]:
         parts = tf.split(changes, [group.size for group in self._groups]) if self._groups else []
         return list(zip(self._groups, parts, strict=True))
 

@@ -85,7 +85,7 @@ class SGD(_SelectiveDecay, keras.optimizers.SGD):
     (Goyal et al. 2017, equation 9)."""
 
     def update_all(self, gradients: kernels.Tensors, variables: kernels.Variables, rate: tf.Tensor) -> None:
-        decayed = list(map(self.with_decay, gradients, map(tf_variable, variables)))
+        decayed = [self.with_decay(g, tf_variable(v)) for g, v in zip(gradients, variables, strict=True)]
         kernels.momentum(self, decayed, variables, rate, rate_in_buffer=False)
 
 

@@ -1,7 +1,6 @@
 """The gradient of a large embedding, which travels as the rows that the global batch has looked up."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -9,7 +8,7 @@ from distamp.cluster.collectives import Cluster
 from distamp.internals import graphs
 from distamp.internals.layers import Variable
 
-Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices | None
+type Gradient = tf.Tensor | tf.IndexedSlices | None
 SMALLEST_TABLE = 2**18  # elements; below this, a second collective costs more than the zeros
 MOST_LOOKUPS = 0.25  # by all ranks together, as a share of the table's rows
 

@@ -131,7 +131,7 @@ class Update:
         count = len(buckets) - 2 if self._cluster.on_gpu else 0
         early = [self._cluster.allreduce(buckets[i], f"{names[i]}_deferred") for i in range(count)]
         with tf.control_dependencies([*early, *buckets] if early else []):
-            last = list(map(self._cluster.allreduce, buckets[count:], names[count:]))
+            last = [self._cluster.allreduce(buckets[i], names[i]) for i in range(count, len(buckets))]
         with tf.control_dependencies(last):  # no kernel may read a deferred sum before that wait
             return [*map(tf.identity, early), *last]
 

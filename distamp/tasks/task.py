@@ -128,7 +128,7 @@ class Task:
                 head.targets,
                 tuple(head.outputs) if isinstance(head.outputs, list) else head.outputs,
             )
-        except (KeyError, TypeError, ValueError, AttributeError):  # the two have different structures
+        except KeyError, TypeError, ValueError, AttributeError:  # the two have different structures
             return head
         if all(a is b for a, b in zip(leaves(targets), leaves(head.targets), strict=True)):
             return head

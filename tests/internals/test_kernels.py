@@ -79,7 +79,7 @@ def test_a_fused_layer_takes_the_types_that_the_stock_one_takes(dtype):
     x, layer = tf.cast(RANDOM.randint(256, size=(2, 3, 3, 4)), dtype), norm()()
     try:
         expected = layer(x, training=True)
-    except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+    except TypeError, ValueError, tf.errors.InvalidArgumentError:
         expected = None
     with (
         fused_layers([layer], on_gpu=True),

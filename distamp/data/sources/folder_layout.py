@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 @dataclasses.dataclass
 class _Tree:
     path: Path
-    folders: list["_Tree"]
+    folders: list[_Tree]
     images: list[Path]  # the first few that lie directly in it
     other_files: set[str]  # at any depth: "notes", "unknown", both or neither
     has_images: bool  # at any depth
@@ -41,7 +41,7 @@ class _Tree:
         return composed(self.path.name)
 
     @property
-    def filled(self) -> list["_Tree"]:
+    def filled(self) -> list[_Tree]:
         return [folder for folder in self.folders if folder.has_images]
 
     @property

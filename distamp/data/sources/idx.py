@@ -73,7 +73,7 @@ def read_idx(folder: Path, name: str) -> Stored:
         raise DistampError(f"data.path: {folder} should be a folder that holds {name} or {name}.gz")
     for other in found[1:]:
         is_alike = other.array.shape == found[0].array.shape
-        if not (is_alike and all(map(np.array_equal, blocks(other.array), blocks(found[0].array)))):
+        if not (is_alike and all(map(np.array_equal, blocks(other.array), blocks(found[0].array), strict=True))):
             raise DistampError(f"{found[0].origin} and {other.origin} differ; remove the one that is stale")
     return found[0]
 

@@ -41,7 +41,7 @@ def labelled_data_set(
         elif len(places) == 2 and inputs[0].ndim == 3:
             inputs = [array[..., np.newaxis] for array in inputs]  # greyscale images
     _require_same_form(outputs, test[1].origin)
-    train_source, test_source = map(ArraySource, inputs, outputs)
+    train_source, test_source = map(ArraySource, inputs, outputs, strict=True)
     return DataSet(train_source, test_source, num_outputs, test_origin=test[0].origin)
 
 

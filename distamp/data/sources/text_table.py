@@ -96,7 +96,7 @@ def _json_rows(text: str, name: str, columns: Sequence[str]) -> Rows:
             try:
                 record = json.loads(content)
                 yield line, [record[column] for column in columns]
-            except (ValueError, TypeError, KeyError):
+            except ValueError, TypeError, KeyError:
                 raise DistampError(
                     f"{name}, line {line}: each line should be one JSON object with {' and '.join(columns)}"
                 ) from None

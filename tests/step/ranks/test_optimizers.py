@@ -74,7 +74,8 @@ def test_a_run_with_a_multi_optimizer_unfreezes_and_resumes_exactly(train, npz):
     train("train.duration=6 steps", name="whole", **options)
     train("train.duration=6 steps", hooks=[{"name": "mishaps:Signal", "step": 4}], **options)
     train("train.duration=6 steps", **options)
-    assert all(map(np.array_equal, *results)) and not np.allclose(results[0][0], reference.initial_weights()[0])
+    assert all(map(np.array_equal, *results, strict=True))
+    assert not np.allclose(results[0][0], reference.initial_weights()[0])
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw", "lars", "lamb"])
