@@ -128,7 +128,7 @@ class Update:
     def _sum(self, buckets: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """A GPU computes on while the deferred buckets travel. It waits for them all with the last two."""
         names = [f"{self._name}_bucket{i}" for i in range(len(buckets))]
-        count = len(buckets) - 2 if self._cluster.on_gpu else 0
+        count = max(len(buckets) - 2, 0) if self._cluster.on_gpu else 0
         early = [self._cluster.allreduce(buckets[i], f"{names[i]}_deferred") for i in range(count)]
         with tf.control_dependencies([*early, *buckets] if early else []):
             last = [self._cluster.allreduce(buckets[i], names[i]) for i in range(count, len(buckets))]
