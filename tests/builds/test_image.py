@@ -1,7 +1,8 @@
-"""Builds the Dockerfile with no engine and no image registry, on a Debian base made here."""
+"""Builds the Dockerfile with no engine and no image registry, on a Debian base and a Python image made here."""
 
 import json
 import shutil
+import sys
 
 import clusters
 from installing import git_url
@@ -23,11 +24,15 @@ def test_the_cpu_image_trains_on_two_ranks(tmp_path):
     buildah("add", base, tmp_path / "base", "/")
     buildah("config", "--env=PIP_CERT=/site.crt", "--env=PATH=/usr/sbin:/usr/bin:/sbin:/bin", base)
     buildah("commit", "--rm", base, "localhost/base")
+    python = buildah("from", "scratch")
+    buildah("add", python, sys.base_prefix, "/usr/local")
+    buildah("commit", "--rm", python, "localhost/python")
 
     git_url(tmp_path)
     for secret in ("id_rsa", ".env", "launch/.netrc"):
         (tmp_path / "clone" / secret).write_text("secret")
-    buildah("build", "--build-arg=BASE_IMAGE=localhost/base", "--tag=distamp", tmp_path / "clone")
+    images = "--build-arg=BASE_IMAGE=localhost/base", "--build-arg=PYTHON_IMAGE=localhost/python"
+    buildah("build", *images, "--tag=distamp", tmp_path / "clone")
     container = buildah("from", "distamp")
 
     def inside(*command):
