@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -30,16 +29,7 @@ _TURNS = {
 _DARKEST = 2**12
 _TOO_DARK = "it uses at most 12 of its 16 or 32 bits, so it would be black unless it is scaled to 8 bits or to all 16"
 _END_OF_JPEG = b"\xff\xd9"
-_DAMAGE = (
-    OSError,
-    ValueError,
-    TypeError,
-    RuntimeError,
-    SyntaxError,
-    EOFError,
-    struct.error,
-    Image.DecompressionBombError,
-)
+_DAMAGE = Exception  # Pillow's parsers raise nearly any type for a damaged file
 
 
 def has_image_ending(name: str) -> bool:
@@ -96,7 +86,7 @@ def _grey_in_8_bits(pixels: Array, bits: int) -> Image.Image:
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
     """What makes it upright. Broken EXIF data is common, and no harm to the pixels."""
-    with contextlib.suppress(*_DAMAGE):
+    with contextlib.suppress(_DAMAGE):
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
