@@ -1,6 +1,6 @@
 # make train          set up, then train the quickstart (ARGS="configs/x.yaml key=value" for something else)
 # make test           set up, then run the tests
-# make test-slow      the tests that take long: the examples through a kill, recipes, presets, and some of Slurm's
+# make test-slow      the tests that take long: forks and fit, kills and restarts, recipes, presets, and some of Slurm's
 # make test-builds    installs from nothing, the Docker image and the CUDA build; slow, and needs the network
 # make test-gpu-path  the GPU's code on a stand-in for CUDA, which `make gpu-path` builds; needs the network once
 # make test-gpus      the tests that need two GPUs

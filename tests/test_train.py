@@ -4,10 +4,13 @@ import json
 import re
 import textwrap
 
+import pytest
+
 from launching import ROOT, TINY, TRAIN, metrics_of, python, succeed, summary_of, weights_of
 from pictures import write_folder
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns_and_8_ranks_land_near_1(tmp_path):
     output = succeed(python(TRAIN), cwd=tmp_path, timeout=600)
     (run_dir,) = tmp_path.glob("runs/quickstart-*")
@@ -47,6 +50,7 @@ def test_the_manuals_own_model_data_task_and_hook(tmp_path):
     assert summary_of(tmp_path / "run")["eval"]["absolute_error"] < 0.15
 
 
+@pytest.mark.slow
 def test_the_manuals_library_examples(tmp_path):
     names = write_examples("library.md", tmp_path)
     assert len(names) == 2

@@ -46,6 +46,7 @@ def assert_same_to_rounding(run_dir, other):
             np.testing.assert_allclose(a[name][()], b[name][()], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_killed_three_times_it_ends_with_the_bits_of_an_unbroken_run(tmp_path):
     succeed(python(TRAIN, *RECIPE, "run_dir=unbroken", hooks(hook("Tally")), ranks=3), cwd=tmp_path)
     before_any_save, in_a_save = hook("Signal", step=4, rank=1, kind="SIGKILL"), hook("KillInSave", step=14)
@@ -130,6 +131,7 @@ def test_a_slow_compile_evaluation_or_save_is_no_hang(tmp_path):
     succeed(python(TRAIN, *TINY, *slow, "train.duration=1 epochs", "cluster.timeout=3 seconds", ranks=2), cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_elastic_job_outlives_rank_0_and_takes_in_a_new_worker(tmp_path):
     recipe = (*PORTABLE, "train.duration=40 epochs")
     succeed(python(TRAIN, *recipe, "run_dir=unbroken"), cwd=tmp_path)

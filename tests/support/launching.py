@@ -23,6 +23,9 @@ def environment(**extra):
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join([f"{ROOT}/tests/support", f"{ROOT}/tests/support/lean"]),
         "CUDA_VISIBLE_DEVICES": "-1",
+        # Each rank of each launch would otherwise compile distamp again, and load plug-ins that it does not use.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         **extra,
     }
 

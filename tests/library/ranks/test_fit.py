@@ -15,6 +15,7 @@ from comparing import bits_of, is_same_everywhere
 from distamp import DistampError
 
 RANKS = [3]
+IS_SLOW = True
 RANDOM = np.random.RandomState(0)
 X, Y = reference.examples(48)
 WEIGHTS = RANDOM.rand(48) ** 3

@@ -20,6 +20,7 @@ from mishaps import hook
 from user_code import SEEN
 
 RANKS = [2]
+IS_SLOW = True
 SMALL = (*TINY, "model={name: mlp, hidden: [16]}", "log.every=2 steps", "train.duration=2 epochs")  # 12 steps
 WATCH = {"name": "user_code:Watch"}
 

@@ -13,6 +13,7 @@ from comparing import is_same_everywhere, values_of
 from distamp import DistampError
 
 RANKS = [3]
+IS_SLOW = True
 
 
 def sgd(**options):
