@@ -77,7 +77,7 @@ def test_frozen_weights_are_checked_repaired_and_cleared_away(cluster, train, sm
         checkpoint_files.read_newest(tmp_path / "checkpoints")
     save(1)
     shutil.copytree(tmp_path / "checkpoints", tmp_path / "moved")
-    assert (checkpoint_files.read_newest(tmp_path / "moved").arrays["teacher/weights/0"] == 1).all()
+    np.testing.assert_array_equal(checkpoint_files.read_newest(tmp_path / "moved").arrays["teacher/weights/0"], 1)
     assert len(save(2)) == 2 and len(save(2)) == 1 and not stored.exists()
 
 
