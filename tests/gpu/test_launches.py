@@ -70,5 +70,5 @@ def test_an_example(tmp_path, on_gpus, name):
 
 def test_each_kind_of_step(on_gpus):
     command = python("-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", "tests/gpu/ranks", ranks=2)
-    output = succeed(command, **on_gpus)
+    output = succeed(command, **on_gpus | {"timeout": 1800})
     assert len(re.findall(r"\d+ passed", output)) == 2, output

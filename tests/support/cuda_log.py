@@ -17,6 +17,12 @@ def mark():
 class Marks:
     """A hook for train.py."""
 
+    def __init__(self):
+        from distamp.run import loop
+
+        # After a slow compilation, the minute's check of the replicas would copy the weights in a counted step.
+        loop.CHECK_EVERY = loop.parse_duration("1 hour", ("hours",))
+
     def after_step(self, run):
         mark()
 
