@@ -131,7 +131,8 @@ def test_a_slow_source_on_one_rank_is_reported_as_input_bound(cluster, train, pr
     assert usage["limit"] == "input" and usage["input"] + usage["compute"] + usage["exchange"] == pytest.approx(1)
     assert usage["exchange"] > usage["compute"] > 0 and usage["peak_memory"] > 1e8 and usage["flops_per_second"] > 0
     output = printed()
-    assert "hint: the run is input-bound" in output and "exchange is the limit" not in output
+    # The first steps may get batches that were read while the step compiled, and so have another limit.
+    assert re.findall(r"hint: [^;]*", output)[-1] == "hint: the run is input-bound"
     assert re.search(r"step 6/12 .* examples/s +0:00:\d\d left\n", output) and "\x1b" not in output
 
 
