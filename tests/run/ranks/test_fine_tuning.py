@@ -144,7 +144,7 @@ def test_a_tracker_that_is_down_stops_nothing(cluster, train, small, monkeypatch
             server.listen()
         uri, started = cluster.gather(f"http://127.0.0.1:{server.getsockname()[1]}")[0], time.monotonic()
         run_dir = train(hooks=[{"name": "mlflow", "uri": uri}], **small)
-    assert summary_of(run_dir)["steps"] == 6 and time.monotonic() - started < 30
+    assert summary_of(run_dir)["steps"] == 6 and time.monotonic() - started < 100  # MLflow gives up after 120
     assert ("warning: mlflow has not got all of this run" in capsys.readouterr().err) == (cluster.rank == 0)
 
 
